@@ -1,0 +1,156 @@
+"""The two builds of Procgen, behind one interface."""
+
+import ctypes
+import importlib
+import importlib.metadata
+import importlib.util
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fmal_torchrl.checks import choice
+from fmal_torchrl.envs.games import Task
+
+Array = NDArray[Any]
+
+_SYSTEM_PACKAGES = {
+    "libGL.so": ("libgl1", "mesa-libGL"),
+    "libglib-2.0": ("libglib2.0-0", "glib2"),
+    "libgthread-2.0": ("libglib2.0-0", "glib2"),
+    "libQt5": ("libqt5gui5", "qt5-qtbase-gui"),
+    "Qt 5 runtime": ("libqt5gui5", "qt5-qtbase-gui"),
+}
+
+
+class Engine(Protocol):
+    """Games that each have their own seed. ``ids`` selects some; frames are ``[len(ids), 64, 64, 3]``."""
+
+    def __init__(self, task: Task, seeds: Sequence[int], num_threads: int) -> None: ...
+
+    def reset(self, ids: Array) -> tuple[Array, Array]:
+        """Start new episodes; returns frames and levels."""
+
+    def step(self, ids: Array, actions: Array) -> tuple[Array, Array, Array]:
+        """Returns frames, rewards, and whether each episode ended."""
+
+    def close(self) -> None: ...
+
+
+class EnvPoolEngine:
+    def __init__(self, task: Task, seeds: Sequence[int], num_threads: int) -> None:
+        with explaining_missing_libraries():
+            _load_qt_wheel()
+            self._pool = importlib.import_module("envpool").make_gymnasium(
+                f"{task.game.capitalize()}{task.engine_mode.capitalize()}-v0",
+                num_envs=len(seeds),
+                num_threads=min(num_threads, len(seeds)),
+                seed=list(seeds),
+                num_levels=len(task.levels),
+                start_level=task.levels.start,
+                channel_first=False,
+            )
+
+    def reset(self, ids: Array) -> tuple[Array, Array]:
+        frames, info = self._pool.reset(ids)
+        return frames, info["level_seed"]
+
+    def step(self, ids: Array, actions: Array) -> tuple[Array, Array, Array]:
+        frames, rewards, terminated, truncated, _ = self._pool.step(actions, ids)
+        return frames, rewards, terminated | truncated
+
+    def close(self) -> None:
+        self._pool.close()
+        del self._pool  # Its threads stop when it is freed.
+
+
+class OpenAIEngine:
+    """One engine per game, since OpenAI's vector engine can step and reset only all games together."""
+
+    _GIVE_UP = np.array([-1])
+
+    def __init__(self, task: Task, seeds: Sequence[int], num_threads: int) -> None:
+        with explaining_missing_libraries():
+            self._games = [
+                importlib.import_module("procgen").ProcgenGym3Env(
+                    num=1,
+                    env_name=task.game,
+                    distribution_mode=task.engine_mode,
+                    num_levels=len(task.levels),
+                    start_level=task.levels.start,
+                    rand_seed=seed,
+                    num_threads=int(num_threads > 1),  # With a thread each, games step side by side.
+                )
+                for seed in seeds
+            ]
+        self._frames = np.zeros((len(seeds), 64, 64, 3), np.uint8)
+
+    def reset(self, ids: Array) -> tuple[Array, Array]:
+        levels = []
+        for index in ids:
+            game = self._games[index]
+            if not game.observe()[2][0]:  # A game whose episode ended has already begun the next.
+                game.act(self._GIVE_UP)
+            self._frames[index] = game.observe()[1]["rgb"][0]
+            levels.append(game.get_info()[0]["level_seed"])
+        return self._frames[ids], np.array(levels)
+
+    def step(self, ids: Array, actions: Array) -> tuple[Array, Array, Array]:
+        for index, action in zip(ids, actions[:, None], strict=True):
+            self._games[index].act(action)
+        rewards, ended = np.empty(len(ids), np.float32), np.empty(len(ids), bool)
+        for row, index in enumerate(ids):
+            (rewards[row],), observation, (ended[row],) = self._games[index].observe()
+            if not ended[row]:  # The engine shows no final frame, only the next episode's first.
+                self._frames[index] = observation["rgb"][0]
+        return self._frames[ids], rewards, ended
+
+    def close(self) -> None:
+        for game in self._games:
+            game.close()
+
+
+ENGINES: dict[str, tuple[type[Engine], str]] = {
+    "envpool": (EnvPoolEngine, "envpool"),
+    "openai": (OpenAIEngine, "procgen"),
+}
+DEFAULT_ENGINE = "envpool" if sys.version_info >= (3, 11) else "openai"
+
+
+def find_engine(name: str | None) -> type[Engine]:
+    """The engine of that name, or by default the one that this Python installs."""
+    name = choice("engine", name or DEFAULT_ENGINE, ENGINES)
+    engine, package = ENGINES[name]
+    if importlib.util.find_spec(package) is None:
+        raise ImportError(
+            f"engine={name} needs the package {package}, which is not installed. fmal-torchrl installs "
+            "engine=envpool on Python 3.11 and later, and engine=openai on Python 3.10."
+        )
+    return engine
+
+
+@contextmanager
+def explaining_missing_libraries() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ImportError) as error:
+        for library, (debian, fedora) in _SYSTEM_PACKAGES.items():
+            # The loader names the missing library just before "cannot open"; a path before it is another's.
+            if library in str(error).split(": cannot open")[0].rsplit("/", 1)[-1]:
+                raise ImportError(
+                    f"Procgen needs a system library that is missing ({error}). Install it with "
+                    f"`apt install {debian}` or `dnf install {fedora}`."
+                ) from error
+        raise
+
+
+def _load_qt_wheel() -> None:
+    """EnvPool links to Qt 5 on Linux. Once loaded from the wheel, no system Qt is looked for."""
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        wheel = importlib.metadata.distribution("PyQt5-Qt5")
+        for library in ("Core", "Gui"):
+            ctypes.CDLL(str(wheel.locate_file(f"PyQt5/Qt5/lib/libQt5{library}.so.5")))

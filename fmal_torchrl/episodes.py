@@ -1,0 +1,64 @@
+"""Playing whole episodes, for recording and evaluation alike."""
+
+from collections.abc import Iterator
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from fmal_torchrl.frames import take_rows
+from fmal_torchrl.objectives.actor import device_of, evaluating, require_keys
+
+MAX_EPISODE_STEPS = 100_000
+
+
+def play_round(
+    policy: TensorDictModuleBase, env: EnvBase, *, greedy: bool = False
+) -> Iterator[tuple[TensorDictBase, Tensor]]:
+    """Reset ``env`` and play one episode to its end in each of its environments.
+
+    Waiting for all of them is what keeps short episodes from being over-represented. Yields each step
+    as a flat batch, with the indices of the environments whose episode it belongs to.
+    """
+    state = env.reset()
+    require_keys(state, policy.in_keys)
+    playing = torch.arange(env.batch_size.numel())
+    for _ in range(MAX_EPISODE_STEPS):
+        state.set(env.action_key, _act(policy, state, playing, env.action_key, greedy))
+        if len(playing) < state.numel():
+            stepping = torch.zeros(state.numel(), dtype=torch.bool).index_fill_(0, playing, True)
+            state.set("_step", stepping.view(state.shape))
+        with torch.no_grad():
+            step, state = env.step_and_maybe_reset(state)
+        step = _flat(step)
+        yield step, playing
+        playing = playing[~step["next", "done"].reshape(-1).cpu()[playing]]
+        if not len(playing):
+            return
+    raise RuntimeError(
+        f"An episode is still going after {MAX_EPISODE_STEPS} steps. Give the environment a time limit, "
+        "for example with StepCounter(max_steps=...)."
+    )
+
+
+def _act(
+    policy: TensorDictModuleBase, state: TensorDictBase, playing: Tensor, action_key: NestedKey, greedy: bool
+) -> Tensor:
+    inputs = _flat(state.select(*policy.in_keys))
+    if len(playing) < len(inputs):
+        inputs = take_rows(inputs, playing)
+    exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+    with torch.no_grad(), evaluating(policy), set_exploration_type(exploration):
+        chosen = policy(inputs.to(device_of(policy))).get(action_key, None)
+    if chosen is None:
+        raise KeyError(f"The policy wrote no {action_key!r}. To play, wrap the network in a ProbabilisticActor.")
+    # Finished environments get any valid action, in case the environment steps them regardless.
+    actions = chosen[0].expand(state.numel(), *chosen.shape[1:]).clone()
+    actions[playing] = chosen
+    return actions.reshape(state.shape + chosen.shape[1:]).to(state["done"].device)
+
+
+def _flat(batch: TensorDictBase) -> TensorDictBase:
+    return batch if batch.ndim == 1 else batch.reshape(-1)

@@ -1,0 +1,60 @@
+"""Batches of frames: compact storage as uint8, and fast selection of rows."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+SCALE_KEY = "uint8_scale"
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """``values[index]``, copying whole frames at a time and keeping their layout."""
+    index = index.to(values.device)
+    if values.ndim == 4 and values.is_contiguous(memory_format=torch.channels_last):
+        return values.movedim(1, -1).index_select(0, index).movedim(-1, 1)
+    return values.index_select(0, index)
+
+
+def take_rows(batch: TensorDictBase, index: Tensor) -> TensorDictBase:
+    """:func:`take` on each entry of a flat batch."""
+    return batch.apply(lambda values: take(values, index), batch_size=index.shape)
+
+
+def channels_last(values: Tensor) -> Tensor:
+    """Colour frames ``[..., 3, H, W]`` laid out as convolutions read them fastest; other tensors as they are."""
+    if values.ndim < 4 or values.shape[-3] != 3:
+        return values
+    return values.movedim(-3, -1).contiguous().movedim(-1, -3)
+
+
+def pack_frames(states: TensorDictBase) -> TensorDictBase:
+    """Turn each float image of a flat batch into uint8, with the scale that undoes it.
+
+    This loses nothing for bytes that were cast to float or divided by 255. Other
+    images are rounded to 256 steps over their range.
+    """
+    packed = states.copy()
+    for key, images in states.items(True, True):
+        if images.ndim < 3 or not images.is_floating_point():
+            continue
+        low, high = images.min().item(), images.max().item()
+        if low >= 0 and high <= 1:
+            divisor, offset = 255.0, 0.0
+        elif low >= 0 and high <= 255 and images.equal(images.round()):
+            divisor, offset = 1.0, 0.0
+        else:
+            divisor, offset = 255 / (high - low or 1), low
+        packed[key] = ((images - offset) * divisor).round().to(torch.uint8)
+        packed[SCALE_KEY, key] = images.new_tensor([divisor, offset]).repeat(len(images), 1)
+    return packed
+
+
+def unpack_frames(states: TensorDictBase) -> TensorDictBase:
+    """Undo :func:`pack_frames` on a flat batch."""
+    if SCALE_KEY not in states:
+        return states
+    unpacked = states.exclude(SCALE_KEY)
+    for key, scale in states[SCALE_KEY].items(True, True):
+        divisor, offset = scale.T.reshape(2, -1, *[1] * (states[key].ndim - 1))
+        unpacked[key] = states[key] / divisor + offset
+    return unpacked

@@ -1,0 +1,82 @@
+"""Choosing which states of a task to keep, and computing their maps and logits."""
+
+import math
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from fmal_torchrl.episodes import play_round
+from fmal_torchrl.frames import pack_frames, take_rows
+from fmal_torchrl.objectives.actor import actor_features_and_logits, find_logits_key
+from fmal_torchrl.objectives.attention import action_indices, at_least_float32, attention_map
+
+# An episode offers this many times its share of states, to make up for short episodes and rare levels.
+_SURPLUS = 4
+_CHUNK = 128
+
+
+def draw_states(policy: TensorDictModuleBase, env: EnvBase, count: int, episodes: int) -> TensorDictBase:
+    """Play at least ``episodes`` whole episodes and return ``count`` states with their actions.
+
+    Levels (the environment's ``level`` entry, if any) get equal shares, as do the episodes of a level, and
+    an episode's share is uniform over its steps. Every prefix of the result is just as even.
+    """
+    num_envs = env.batch_size.numel()
+    rounds = math.ceil(episodes / num_envs)
+    per_episode = math.ceil(_SURPLUS * count / (rounds * num_envs))
+    drawn: list[TensorDictBase] = []
+    while len(drawn) < rounds or sum(map(len, drawn)) < count:
+        candidates = _draw_round(policy, env, per_episode)
+        candidates["episode"] += len(drawn) * num_envs
+        drawn.append(candidates)
+    candidates = torch.cat(drawn)
+    order = torch.randperm(len(candidates))
+    for group in ("episode", "level"):
+        order = order[_turn_in_group(candidates[group][order]).argsort(stable=True)]
+    return take_rows(candidates["state"], order[:count])
+
+
+def annotate(policy: TensorDictModuleBase, states: TensorDictBase, layer: str | None) -> TensorDictBase:
+    """Pack a flat batch of states as uint8, with the policy's logits and map on each packed state."""
+    logits_key = find_logits_key(policy)
+    chunks = []
+    for chunk in pack_frames(states).split(_CHUNK):
+        features, logits = actor_features_and_logits(policy, chunk, logits_key, layer)
+        action = action_indices(chunk["action"].to(logits.device), logits)
+        with torch.no_grad():
+            maps = attention_map(features, logits, action)
+        notes = {"action": action, "attention_map": maps, "logits": at_least_float32(logits.detach())}
+        chunks.append(chunk.copy().update({key: values.cpu() for key, values in notes.items()}))
+    return torch.cat(chunks)
+
+
+def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) -> TensorDictBase:
+    """Keep a uniform reservoir of each episode's steps, so that long episodes need no more room."""
+    num_envs = env.batch_size.numel()
+    filled = torch.zeros(num_envs * per_episode, dtype=torch.bool)
+    for time, (step, playing) in enumerate(play_round(policy, env)):
+        state = step.select(*policy.in_keys).set("action", step[env.action_key])
+        if time == 0:
+            reservoir = state.cpu().new_zeros(len(filled))
+            level = step.get("level", torch.zeros(num_envs)).reshape(num_envs).long().cpu()
+        slot = torch.full_like(playing, time) if time < per_episode else torch.randint_like(playing, time + 1)
+        kept = slot < per_episode
+        if kept.any():
+            rows = playing[kept] * per_episode + slot[kept]
+            reservoir[rows] = take_rows(state, playing[kept]).cpu()
+            filled[rows] = True
+    rows = filled.nonzero().squeeze(1)
+    episode = rows // per_episode
+    states = take_rows(reservoir, rows)
+    return states.empty().update({"state": states, "episode": episode, "level": level[episode]})
+
+
+def _turn_in_group(groups: Tensor) -> Tensor:
+    """For each item, the number of earlier items of its group."""
+    ordered, order = groups.sort(stable=True)
+    turn = torch.empty_like(order)
+    turn[order] = torch.arange(len(groups)) - torch.searchsorted(ordered, ordered)
+    return turn

@@ -1,0 +1,215 @@
+"""The replay buffer of finished tasks."""
+
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer, TensorStorage
+from torchrl.envs import EnvBase
+
+from fmal_torchrl.checks import whole_number
+from fmal_torchrl.files import read_tensors, write_tensors
+from fmal_torchrl.frames import take_rows
+from fmal_torchrl.memory.recording import annotate, draw_states
+from fmal_torchrl.objectives.actor import actor_features_and_logits, find_logits_key, require_keys
+from fmal_torchrl.objectives.features import layer_name
+from fmal_torchrl.seeding import derive_seed, private_random_stream
+
+TaskName = str | int
+FORMAT_VERSION = 1
+DEFAULT_PER_TASK = 2048
+
+
+class TaskMemory(TensorDictReplayBuffer):
+    """A few states of each finished task, with their actions, attention maps and logits.
+
+    A row holds the actor's inputs (images as uint8), ``action``, ``attention_map``, ``logits`` and ``task``,
+    an index into :attr:`tasks`. Recording and sampling leave torch's global random stream untouched.
+
+    Args:
+        per_task: the number of states kept of each task; 2048 if neither budget is given.
+        total: instead, a number of states that all tasks share equally.
+        seed: decides the actions played in recording, the states kept and the samples drawn.
+    """
+
+    def __init__(self, per_task: int | None = None, *, total: int | None = None, seed: int = 0) -> None:
+        if per_task is not None and total is not None:
+            raise ValueError("Give one budget: per_task or total, not both.")
+        super().__init__(storage=LazyTensorStorage(1))
+        if total is None:
+            per_task = whole_number("per_task", DEFAULT_PER_TASK if per_task is None else per_task)
+        self.per_task = per_task
+        self.total = None if total is None else whole_number("total", total)
+        self.seed = whole_number("seed", seed, low=0)
+        self.layer: str | None = None
+        self._rows = TensorDict(batch_size=[0])
+        self._sizes: dict[TaskName, int] = {}
+        self._generator = torch.Generator().manual_seed(derive_seed(self.seed, "sample"))
+
+    @property
+    def tasks(self) -> list[TaskName]:
+        """The names of the stored tasks, in the order of their first recording."""
+        return list(self._sizes)
+
+    @property
+    def sizes(self) -> dict[TaskName, int]:
+        """The number of stored states of each task."""
+        return dict(self._sizes)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all stored rows."""
+        return sum(values.nbytes for values in self._rows.values(True, True))
+
+    def record(
+        self,
+        policy: TensorDictModuleBase,
+        env: EnvBase,
+        task: TaskName,
+        *,
+        episodes: int = 64,
+        layer: nn.Module | str | None = None,
+    ) -> None:
+        """Play ``env`` and keep states drawn evenly over its levels and over whole episodes.
+
+        This resets ``env``. Recording a task again replaces its states.
+
+        Args:
+            policy: the actor, which plays with sampled actions.
+            env: the task's environment, with the transforms that the actor was trained on.
+            task: the task's name.
+            episodes: the least number of episodes to draw from.
+            layer: the same as given to :class:`FeatureAttentionLoss`.
+        """
+        episodes = whole_number("episodes", episodes)
+        share = self._share_with(task)
+        layer = layer_name(policy, layer)
+        self.require_layer(layer)
+        with private_random_stream(derive_seed(self.seed, "record", str(task))):
+            # An unusable actor or layer should fail now, not after all the episodes.
+            actor_features_and_logits(policy, env.fake_tensordict().reshape(-1)[:1], find_logits_key(policy), layer)
+            states = draw_states(policy, env, share, episodes)
+        self.add_task(policy, states, task, layer=layer)
+
+    def add_task(
+        self,
+        policy: TensorDictModuleBase,
+        states: TensorDictBase,
+        task: TaskName,
+        *,
+        layer: nn.Module | str | None = None,
+    ) -> None:
+        """Store states that you chose, each with its ``action``, in place of :meth:`record`'s.
+
+        Put the most useful first: a total budget later cuts a task from its end.
+        """
+        share = self._share_with(task)
+        layer = layer_name(policy, layer)
+        self.require_layer(layer)
+        require_keys(states, [*policy.in_keys, "action"])
+        if not 0 < states.numel() <= share:
+            raise ValueError(f"A task must have 1 to {share} states under this budget, not {states.numel()}.")
+        rows = annotate(policy, states.select(*policy.in_keys, "action").reshape(-1).detach().cpu(), layer)
+        kept = _split_by_task(self._rows, self._sizes)
+        if kept and _layout(rows) != _layout(self._rows.exclude("task")):
+            raise ValueError(
+                f"Task {task!r} gives rows {_layout(rows)}, but the memory holds {_layout(self._rows)}. "
+                "All tasks need the same observations, actions and network."
+            )
+        self._hold({name: part[:share] for name, part in (kept | {task: rows}).items()})
+        self.layer = layer
+
+    def sample(self, batch_size: int = 64, *, exclude: TaskName | None = None, generator: torch.Generator | None = None) -> TensorDictBase:
+        """Draw rows with replacement, as many of each task as of any other, but none of ``exclude``."""
+        batch_size = whole_number("batch_size", batch_size)
+        generator = generator or self._generator
+        allowed = torch.tensor([index for index, task in enumerate(self._sizes) if task != exclude])
+        if not len(allowed):
+            raise ValueError("The memory holds no task to sample. Call memory.record(policy, env, task) first.")
+        # Shuffling decides which tasks get the remainder of the batch.
+        allowed = allowed[torch.randperm(len(allowed), generator=generator)]
+        task = allowed[torch.arange(batch_size) % len(allowed)]
+        sizes = torch.tensor(list(self._sizes.values()))
+        within = torch.randint(2**62, (batch_size,), generator=generator) % sizes[task]
+        index = (sizes.cumsum(0) - sizes)[task] + within
+        batch = take_rows(self._rows, index).set("index", index)
+        return self._transform(batch) if len(self._transform) else batch
+
+    def require_layer(self, layer: str | None) -> None:
+        """Refuse a layer other than that of the stored maps, even one of the same shape."""
+        if self._sizes and layer != self.layer:
+            raise ValueError(
+                f"The memory's maps were recorded with layer={self.layer!r}, not layer={layer!r}. Pass the "
+                "same layer to FeatureAttentionLoss and to every memory.record()."
+            )
+
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Forget all tasks."""
+        self._hold({})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "tensors": {**self._rows.flatten_keys("/"), "_generator": self._generator.get_state()},
+            "sizes": [[task, size] for task, size in self._sizes.items()],
+            "per_task": self.per_task,
+            "total": self.total,
+            "seed": self.seed,
+            "layer": self.layer,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        tensors, sizes = dict(state_dict["tensors"]), dict(state_dict["sizes"])
+        self._generator.set_state(tensors.pop("_generator"))
+        rows = TensorDict(tensors, [sum(sizes.values())]).unflatten_keys("/")
+        self._hold(_split_by_task(rows, sizes))
+        self.per_task, self.total = state_dict["per_task"], state_dict["total"]
+        self.seed, self.layer = state_dict["seed"], state_dict["layer"]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the memory to one safetensors file."""
+        write_tensors(Path(path), "memory", FORMAT_VERSION, **self.state_dict())
+
+    def load(self, path: str | os.PathLike[str]) -> "TaskMemory":
+        """Replace this memory with a saved one, from its file or a run's folder, and return it."""
+        tensors, details = read_tensors(Path(path), "memory", FORMAT_VERSION)
+        self.load_state_dict({"tensors": tensors, **details})
+        return self
+
+    # The inherited methods would write and run a pickle.
+    dump = dumps = save
+    loads = load
+
+    def extend(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A TaskMemory takes whole tasks, so that none is overwritten: use record() or add_task().")
+
+    add = extend
+
+    def _share_with(self, task: TaskName) -> int:
+        """The number of states per task once ``task`` is stored."""
+        if not isinstance(task, TaskName):
+            raise TypeError(f"A task's name must be a str or an int, not {type(task).__name__}.")
+        if self.total is None:
+            assert self.per_task is not None
+            return self.per_task
+        count = len({*self._sizes, task})
+        if count > self.total:
+            raise ValueError(f"A total of {self.total} states cannot keep {count} tasks. Raise the budget.")
+        return self.total // count
+
+    def _hold(self, tasks: dict[TaskName, TensorDictBase]) -> None:
+        parts = [rows.copy().set("task", torch.full(rows.shape, index)) for index, rows in enumerate(tasks.values())]
+        self._rows = torch.cat(parts) if parts else TensorDict(batch_size=[0])
+        self._sizes = {task: len(rows) for task, rows in tasks.items()}
+        self.set_storage(TensorStorage(self._rows) if parts else LazyTensorStorage(1))
+
+
+def _split_by_task(rows: TensorDictBase, sizes: dict[TaskName, int]) -> dict[TaskName, TensorDictBase]:
+    return dict(zip(sizes, rows.split(list(sizes.values())), strict=True)) if sizes else {}
+
+
+def _layout(rows: TensorDictBase) -> dict[Any, tuple[torch.dtype, list[int]]]:
+    return {key: (values.dtype, list(values.shape[1:])) for key, values in rows.items(True, True)}

@@ -1,0 +1,1 @@
+"""The equations of FMAL as functions, and a loss module over each."""

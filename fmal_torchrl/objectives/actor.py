@@ -1,0 +1,94 @@
+"""Running a user's actor on stored states."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
+from torch import Tensor, distributions, nn
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from fmal_torchrl.frames import unpack_frames
+from fmal_torchrl.objectives.features import tracking_features
+
+
+def find_logits_key(actor: TensorDictModuleBase) -> NestedKey:
+    """The key under which the actor writes raw logits. Refuses actors without discrete actions."""
+    if not isinstance(actor, TensorDictModuleBase):
+        raise TypeError(
+            f"The actor must be a TensorDict module, not {type(actor).__name__}. Wrap a plain network as "
+            "TensorDictModule(network, in_keys=['pixels'], out_keys=['logits'])."
+        )
+    for module in actor.modules():
+        if isinstance(module, ProbabilisticTensorDictModule):
+            parameters = dict(zip(module.dist_keys, module.in_keys, strict=True))
+            kind = module.distribution_class
+            discrete = not isinstance(kind, type) or issubclass(
+                kind, distributions.Categorical | distributions.OneHotCategorical
+            )
+            if not discrete or "logits" not in parameters:
+                raise ValueError(
+                    f"FMAL needs discrete actions drawn from raw logits, but the actor builds "
+                    f"{getattr(kind, '__name__', kind)} from {list(parameters)}. Use Categorical or "
+                    "OneHotCategorical with in_keys=['logits'], and discretise continuous actions."
+                )
+            return parameters["logits"]
+    return "logits"
+
+
+def require_keys(batch: TensorDictBase, keys: Iterable[NestedKey]) -> None:
+    for key in keys:
+        if batch.get(key, None) is None:
+            raise KeyError(
+                f"The batch has no {key!r}; it has {list(batch.keys(True, True))}. Pass a sample of a TaskMemory "
+                "recorded with this actor, or name your own entries with set_keys()."
+            )
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters(), torch.empty(0)).device
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, so that dropout and batch statistics neither blur the result nor change."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        object.__setattr__(part, "training", False)  # Module.__setattr__ is slow, and this runs every update.
+    try:
+        yield
+    finally:
+        for part in training:
+            object.__setattr__(part, "training", True)
+
+
+def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey) -> Tensor:
+    """The actor's logits ``[B, n]`` on a flat batch of stored states, which is left untouched."""
+    require_keys(states, actor.in_keys)
+    device = device_of(actor)
+    inputs = unpack_frames(states.to(device)).select(*actor.in_keys)
+    # The caller's autocast is set aside: it would make a state's result depend on who asks for it.
+    with (
+        evaluating(actor),
+        torch.autocast(device.type, enabled=False),
+        set_exploration_type(ExplorationType.DETERMINISTIC),
+    ):
+        outputs = getattr(actor, "get_dist_params", actor)(inputs)
+    logits = outputs.get(logits_key, None)
+    if logits is None:
+        raise KeyError(
+            f"The actor wrote no {logits_key!r}; it wrote {actor.out_keys}. Have it write raw logits, and name "
+            "them with set_keys(logits=...)."
+        )
+    return logits
+
+
+def actor_features_and_logits(
+    actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey, layer: str | None
+) -> tuple[Tensor, Tensor]:
+    """As :func:`actor_logits`, with the CNN's output, and always with the graph that joins the two."""
+    with torch.enable_grad(), tracking_features(actor, layer) as tracker:
+        logits = actor_logits(actor, states, logits_key)
+    assert tracker.features is not None
+    return tracker.features, logits

@@ -1,0 +1,69 @@
+"""The logit-matching loss as a TorchRL loss module."""
+
+from dataclasses import dataclass
+
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase, dispatch
+from torch import Tensor
+
+from fmal_torchrl.checks import real_number
+from fmal_torchrl.objectives.actor import actor_logits, device_of, require_keys
+from fmal_torchrl.objectives.attention import at_least_float32
+from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
+
+
+class LogitMatchingLoss(StoredStateLoss):
+    """The mean squared error between an actor's logits and stored ones (Eq. 8).
+
+    Returns ``loss_logits``, already weighted by ``alpha``. With ``reduction="mean"`` each task in the
+    batch has the same weight, whatever its number of states; a batch without ``task`` is one task.
+
+    Args:
+        actor_network: an actor with discrete actions.
+        alpha: the weight of the loss. Schedule it by assigning to ``loss.alpha``.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``.
+    """
+
+    @dataclass
+    class _AcceptedKeys:
+        """``stored_logits`` and ``task`` name stored entries; ``logits`` names the actor's output."""
+
+        stored_logits: NestedKey = "logits"
+        task: NestedKey = "task"
+        logits: NestedKey = "logits"
+
+    default_keys = _AcceptedKeys
+    tensor_keys: _AcceptedKeys
+    out_keys = ["loss_logits"]  # noqa: RUF012
+    alpha: Tensor
+    _schedulable_buffers = frozenset({"alpha"})
+
+    def __init__(
+        self, actor_network: TensorDictModuleBase, *, alpha: float = 1.0, reduction: str | None = "mean"
+    ) -> None:
+        super().__init__(actor_network, reduction)
+        self.register_coeff_buffer("alpha", real_number("alpha", alpha), device=device_of(actor_network))
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return [*self.actor_network.in_keys, self.tensor_keys.stored_logits, self.tensor_keys.task]
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        keys = self.tensor_keys
+        require_keys(tensordict, [keys.stored_logits])
+        tensordict = tensordict.to(self.alpha.device)
+        stored = tensordict.reshape(-1)
+        target = stored[keys.stored_logits].detach()
+        logits = actor_logits(self.actor_network, stored, keys.logits)
+        if logits.shape != target.shape:
+            raise ValueError(
+                f"The actor's logits have shape {list(logits.shape)} and the stored ones {list(target.shape)}. "
+                "Record the memory with an actor that has the same actions."
+            )
+        error = (at_least_float32(logits) - target).square().mean(1).reshape(tensordict.shape)
+        weights = None
+        if self.reduction == "mean" and (task := tensordict.get(keys.task, None)) is not None:
+            _, task_index, task_size = task.unique(return_inverse=True, return_counts=True)
+            weights = 1 / task_size[task_index].reshape(error.shape).to(error.dtype)
+        return TensorDict(loss_logits=self.alpha * self._reduce_loss(error, tensordict, weights=weights))

@@ -1,0 +1,1 @@
+"""Where a run reports: MLflow and the terminal."""

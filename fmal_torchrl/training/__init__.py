@@ -1,0 +1,1 @@
+"""PPO on one task, evaluation, adaptation, and the loop over a sequence."""

@@ -1,0 +1,120 @@
+"""Refitting the dense layers to the stored logits (Eq. 8)."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from fmal_torchrl.checks import real_number, whole_number
+from fmal_torchrl.frames import take
+from fmal_torchrl.memory.task_memory import TaskMemory
+from fmal_torchrl.objectives.actor import actor_features_and_logits, actor_logits, find_logits_key
+from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
+from fmal_torchrl.seeding import derive_seed
+
+
+def adapt_policy(
+    actor: TensorDictModuleBase, memory: TaskMemory, *, steps: int = 2000, batch_size: int = 256, lr: float = 1e-3
+) -> TensorDictModuleBase:
+    """A copy of ``actor`` whose dense layers are fitted to the stored logits of all tasks.
+
+    The copy's CNN, everything up to the memory's layer, is bit-identical to the original's. Neither
+    ``actor`` nor ``memory`` changes. Record the last task first, or the copy will forget it.
+
+    Args:
+        actor: the trained actor.
+        memory: the states and logits of every task to keep.
+        steps: the number of Adam steps.
+        batch_size: the number of states per step, shared equally among tasks.
+        lr: the first learning rate, which falls to zero along a cosine.
+    """
+    steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
+    generator = torch.Generator().manual_seed(derive_seed(memory.seed, "adapt"))
+    probe = memory.sample(2, generator=generator)
+    adapted = copy.deepcopy(actor)
+    loss = LogitMatchingLoss(adapted)
+    with torch.enable_grad(), _frozen_cnn(adapted, probe, memory.layer) as (cnn, dense):
+        optimizer = torch.optim.Adam(dense, lr=real_number("lr", lr), fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        with _replaying_cnn(adapted, cnn, memory) as select_rows:
+            for _ in range(steps):
+                batch = memory.sample(batch_size, generator=generator)
+                select_rows(batch["index"])
+                loss(batch)["loss_logits"].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+    if not all(parameter.isfinite().all() for parameter in dense):
+        raise FloatingPointError("Adaptation diverged. Lower its learning rate.")
+    return adapted
+
+
+@contextmanager
+def _frozen_cnn(
+    actor: TensorDictModuleBase, probe: TensorDictBase, layer: str | None
+) -> Iterator[tuple[set[nn.Parameter], list[nn.Parameter]]]:
+    """Yields the parameters that the features depend on, frozen, and the other trainable ones."""
+    trainable = {p: p.requires_grad for p in actor.parameters() if p.is_floating_point()}
+    for parameter in trainable:
+        parameter.requires_grad_(True)
+    features, _ = actor_features_and_logits(actor, probe, find_logits_key(actor), layer)
+    gradients = torch.autograd.grad(features.sum(), list(trainable), allow_unused=True)
+    cnn = {parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None}
+    dense = [parameter for parameter, wanted in trainable.items() if wanted and parameter not in cnn]
+    if not dense:
+        raise ValueError("The actor has no trainable layer after its CNN to adapt. Record with an earlier layer=.")
+    for parameter, wanted in trainable.items():
+        parameter.requires_grad_(wanted and parameter not in cnn)
+    yield cnn, dense
+    for parameter, wanted in trainable.items():
+        parameter.requires_grad_(wanted)
+
+
+@contextmanager
+def _replaying_cnn(
+    actor: TensorDictModuleBase, cnn: set[nn.Parameter], memory: TaskMemory
+) -> Iterator[Callable[[Tensor], None]]:
+    """Computes the frozen part once for all rows. Yields a function that says which rows come next."""
+    chunks = memory[:].split(128)
+    frozen = [part for part in actor.modules() if (own := set(part.parameters())) and own <= cnn]
+    first_calls = _calls(actor, frozen, chunks[0])
+    # The module that returns last is the outermost at the end of the CNN.
+    reusable = [
+        part
+        for part, output in first_calls
+        if isinstance(output, Tensor)
+        and output.shape[:1] == chunks[0].shape
+        and sum(other is part for other, _ in first_calls) == 1
+    ]
+    if not reusable:
+        yield lambda rows: None
+        return
+    block = reusable[-1]
+    outputs = torch.cat([output for chunk in chunks for _, output in _calls(actor, [block], chunk)])
+
+    def select_rows(rows: Tensor) -> None:
+        block.forward = lambda *args, **kwargs: take(outputs, rows)  # type: ignore[method-assign]
+
+    yield select_rows
+    del block.forward
+
+
+def _calls(actor: TensorDictModuleBase, parts: list[nn.Module], states: TensorDictBase) -> list[tuple[nn.Module, Any]]:
+    """Runs the actor, and lists what ``parts`` returned, in order."""
+    calls: list[tuple[nn.Module, Any]] = []
+
+    def note(part: nn.Module, inputs: Any, output: Any) -> None:
+        # An in-place activation may follow.
+        calls.append((part, output.clone() if isinstance(output, Tensor) else None))
+
+    hooks = [part.register_forward_hook(note, prepend=True) for part in parts]
+    with torch.no_grad():
+        actor_logits(actor, states, find_logits_key(actor))
+    for hook in hooks:
+        hook.remove()
+    return calls

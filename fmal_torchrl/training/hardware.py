@@ -1,0 +1,48 @@
+"""Device, precision and chunk size for the machine at hand."""
+
+import ctypes
+import platform
+import re
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: torch.dtype
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        name = device.lower()
+        if name == "auto":
+            name = "cuda" if torch.cuda.is_available() else "cpu"
+        available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+        if (name := re.sub("^cuda$", "cuda:0", name)) not in available:
+            raise ValueError(f"This machine has no device {device!r}. Choose from: auto, {', '.join(available)}.")
+        chosen = torch.device(name)
+        use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision == "bf16"
+        return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32)
+
+    def chunk_size(self, network: str) -> int:
+        """Frames per pass through the network: on a CPU, few enough for the activations to stay in cache."""
+        if self.device.type == "cuda":
+            return 8192
+        return 128 if network == "impala" else 512
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It otherwise returns each to the system and faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(mmap_threshold, 64 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -1,0 +1,71 @@
+"""PPO's update on one rollout."""
+
+import math
+from collections import defaultdict
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.objectives import ClipPPOLoss, LossModule
+
+from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.frames import take_rows
+from fmal_torchrl.models.networks import Agent
+
+# These do not average over chunks.
+_UNREPORTED = ("ESS", "max_ratio", "mean_ratio")
+
+
+def make_ppo_loss(agent: Agent, config: PPOConfig) -> ClipPPOLoss:
+    return ClipPPOLoss(
+        agent.actor(),
+        agent.critic(),
+        functional=False,
+        clip_epsilon=config.clip,
+        clip_value=True,
+        entropy_coeff=config.entropy_coeff,
+        loss_critic_type="l2",
+        critic_coeff=config.value_coeff / 2,
+        normalize_advantage=False,  # Done over the whole minibatch, before it is cut into chunks.
+        log_explained_variance=False,
+    )
+
+
+def update(
+    ppo: ClipPPOLoss,
+    loss: LossModule,
+    optimizer: torch.optim.Optimizer,
+    rollout: TensorDictBase,
+    config: PPOConfig,
+    chunk_size: int,
+) -> dict[str, float]:
+    """Train on a flat rollout with ``loss``, which is ``ppo`` or adds terms to it. Returns mean terms."""
+    parameters = list(loss.parameters())
+    history = defaultdict(list)
+    for _ in range(config.epochs):
+        for rows in torch.randperm(len(rollout)).tensor_split(config.minibatches):
+            optimizer.zero_grad()
+            terms = backpropagate(ppo, loss, take_rows(rollout, rows), chunk_size)
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
+            optimizer.step()
+            for name, value in terms.items():
+                history[name].append(value)
+    means = {name: torch.stack(values).mean().item() for name, values in history.items()}
+    if broken := [name for name, value in means.items() if not math.isfinite(value)]:
+        raise FloatingPointError(f"Training diverged: not finite in {', '.join(broken)}. Lower ppo.lr.")
+    return means
+
+
+def backpropagate(ppo: ClipPPOLoss, loss: LossModule, minibatch: TensorDictBase, chunk_size: int) -> dict[str, Tensor]:
+    """Accumulate the gradient of ``loss`` on a minibatch, a chunk at a time. Returns its terms."""
+    advantage = minibatch["advantage"]
+    minibatch = minibatch.copy().set("advantage", (advantage - advantage.mean()) / (advantage.std() + 1e-8))
+    totals: dict[str, Tensor] = {}
+    for index, chunk in enumerate(minibatch.split(chunk_size)):
+        # What `loss` adds to PPO does not depend on the minibatch, so it joins one chunk, at full weight.
+        terms = (loss if index == 0 else ppo)(chunk).exclude(*_UNREPORTED)
+        share = len(chunk) / len(minibatch)
+        weighted = {name: value * share if name in ppo.out_keys else value for name, value in terms.items()}
+        torch.stack([value for name, value in weighted.items() if name.startswith("loss_")]).sum().backward()
+        totals |= {name: totals.get(name, 0) + value.detach() for name, value in weighted.items()}
+    return totals

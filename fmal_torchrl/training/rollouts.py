@@ -1,0 +1,70 @@
+"""Collecting rollouts with their advantages."""
+
+from collections.abc import Iterator
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictSequential
+from torch import Tensor
+from torchrl.collectors import Collector
+from torchrl.envs import Compose, EnvBase, RewardSum, Transform, TransformedEnv
+from torchrl.objectives.value import GAE
+
+from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.envs.transforms import ScaleReward
+from fmal_torchrl.frames import channels_last
+from fmal_torchrl.models.networks import Agent
+
+
+class _NextObservations(Transform):
+    """Keeps the two things that a compact collector drops: the newest frame, and finished episodes' returns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pixels = torch.empty(0)
+        self.returns: list[Tensor] = []
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        self.pixels = next_tensordict.get("pixels")
+        self.returns.append(next_tensordict.get("episode_reward")[next_tensordict.get("done")])
+        return next_tensordict
+
+
+def collect_rollouts(
+    agent: Agent, env: EnvBase, config: PPOConfig, count: int
+) -> Iterator[tuple[TensorDictBase, Tensor]]:
+    """Yields ``count`` flat rollouts, each with the raw returns of the episodes that ended in it.
+
+    A rollout is overwritten by the next. The environment is closed at the end.
+    """
+    newest = _NextObservations()
+    collector = Collector(
+        TransformedEnv(env, Compose(RewardSum(), ScaleReward(config.gamma), newest)),
+        agent.collecting_policy(),
+        frames_per_batch=config.rollout_size,
+        total_frames=count * config.rollout_size,
+        compact_obs=True,
+        return_same_td=True,
+        track_traj_ids=False,
+        no_cuda_sync=True,  # The policy and the environment's outputs share a device and a stream.
+        auto_register_policy_transforms=False,
+    )
+    value_network = TensorDictSequential(agent.actor().det_part, agent.critic())
+    try:
+        for rollout in collector:
+            # This is the collector's own buffer, so later rollouts arrive in this layout.
+            rollout.set("pixels", channels_last(rollout["pixels"]))
+            with torch.no_grad():
+                last_value = value_network(TensorDict(pixels=newest.pixels))["state_value"]
+            returns, newest.returns = torch.cat(newest.returns), []
+            yield with_advantages(rollout, last_value, config).reshape(-1), returns
+    finally:
+        collector.shutdown()
+
+
+def with_advantages(rollout: TensorDictBase, last_value: Tensor, config: PPOConfig) -> TensorDictBase:
+    """What PPO reads of a rollout ``[N, T]``, with GAE from the values recorded as it was played."""
+    rollout = rollout.copy()
+    rollout["next", "state_value"] = torch.cat([rollout["state_value"][:, 1:], last_value.unsqueeze(1)], 1)
+    GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, device=last_value.device)(rollout)
+    return rollout.select("pixels", "action", "action_log_prob", "state_value", "advantage", "value_target")
