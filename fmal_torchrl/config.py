@@ -1,9 +1,11 @@
 """Every option of a run. The defaults are those of ``preset=paper``."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
+from fmal_torchrl.checks import choice, real_number, whole_number
 from fmal_torchrl.memory.task_memory import DEFAULT_PER_TASK
 from fmal_torchrl.objectives.feature_attention import DEFAULT_ALPHA
 
@@ -87,7 +89,9 @@ class RunConfig:
     experiment: str = option("fmal", "The MLflow experiment.")
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = option(
-        "auto", "Of the CNN and hidden layer; auto is bf16 where it is fast.", choices=("auto", "float32", "bf16")
+        "auto",
+        "Of the CNN and hidden layer; auto is bf16 where it is fast.",
+        choices=("auto", "float32", "bf16"),
     )
     threads: int = option(0, "CPU threads; 0 leaves torch's choice.", high=1024)
     engine: str = option("auto", "The build of Procgen.", choices=("auto", "envpool", "openai"))
@@ -97,6 +101,36 @@ class RunConfig:
     adapt: AdaptConfig = field(default_factory=AdaptConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
 
+    def check(self) -> None:
+        """Refuse impossible values, and bring words to lower case."""
+        for key, spec, owner in options(self):
+            value, bounds = getattr(owner, spec.name), (spec.metadata["low"], spec.metadata["high"])
+            if spec.metadata["choices"]:
+                setattr(owner, spec.name, choice(key, value, spec.metadata["choices"]))
+            elif spec.type is int:
+                setattr(owner, spec.name, whole_number(key, value, *bounds))
+            elif spec.type is float:
+                real_number(key, value, *bounds)
+        if 2 * self.ppo.minibatches > self.ppo.rollout_size:
+            raise ValueError(
+                f"ppo.minibatches must be at most {self.ppo.rollout_size // 2}, half of ppo.num_envs x "
+                "ppo.rollout_steps: normalising advantages takes two samples."
+            )
+
     @property
     def rollouts_per_task(self) -> int:
         return -(-self.steps_per_task // self.ppo.rollout_size)
+
+
+def options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
+    """Each option's dotted name, its field, and the dataclass that holds its value."""
+    for spec in fields(config):
+        if is_dataclass(value := getattr(config, spec.name)):
+            yield from options(value, f"{prefix}{spec.name}.")
+        else:
+            yield prefix + spec.name, spec, config
+
+
+def flatten(config: RunConfig) -> dict[str, Any]:
+    """The values of all options by dotted name."""
+    return {key: getattr(owner, spec.name) for key, spec, owner in options(config)}

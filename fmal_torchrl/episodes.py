@@ -1,6 +1,7 @@
 """Playing whole episodes, for recording and evaluation alike."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -14,29 +15,43 @@ from fmal_torchrl.objectives.actor import device_of, evaluating, require_keys
 MAX_EPISODE_STEPS = 100_000
 
 
+@contextmanager
+def fixed_weights(device: torch.device) -> Iterator[None]:
+    """A stretch of inference, within which a network that uses autocast casts its weights only once."""
+    # Autocast keeps its casts until the outermost block ends, even if that block is disabled.
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
 def play_round(
-    policy: TensorDictModuleBase, env: EnvBase, *, greedy: bool = False
-) -> Iterator[tuple[TensorDictBase, Tensor]]:
+    policy: TensorDictModuleBase,
+    env: EnvBase,
+    on_step: Callable[[int, TensorDictBase, Tensor], None],
+    *,
+    greedy: bool = False,
+) -> None:
     """Reset ``env`` and play one episode to its end in each of its environments.
 
-    Waiting for all of them is what keeps short episodes from being over-represented. Yields each step
-    as a flat batch, with the indices of the environments whose episode it belongs to.
+    Waiting for all of them is what keeps short episodes from being over-represented. ``on_step`` gets the
+    time, the step as a flat batch, and the indices of the environments that were still playing.
     """
-    state = env.reset()
-    require_keys(state, policy.in_keys)
-    playing = torch.arange(env.batch_size.numel())
-    for _ in range(MAX_EPISODE_STEPS):
-        state.set(env.action_key, _act(policy, state, playing, env.action_key, greedy))
-        if len(playing) < state.numel():
-            stepping = torch.zeros(state.numel(), dtype=torch.bool).index_fill_(0, playing, True)
-            state.set("_step", stepping.view(state.shape))
-        with torch.no_grad():
+    device = device_of(policy)
+    exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+    with fixed_weights(device), evaluating(policy), set_exploration_type(exploration):
+        state = env.reset()
+        require_keys(state, policy.in_keys)
+        playing = torch.arange(state.numel())
+        for time in range(MAX_EPISODE_STEPS):
+            state.set(env.action_key, _act(policy, device, state, playing, env.action_key))
+            if len(playing) < state.numel():
+                stepping = torch.zeros(state.numel(), dtype=torch.bool).index_fill_(0, playing, True)
+                state.set("_step", stepping.view(state.shape))
             step, state = env.step_and_maybe_reset(state)
-        step = _flat(step)
-        yield step, playing
-        playing = playing[~step["next", "done"].reshape(-1).cpu()[playing]]
-        if not len(playing):
-            return
+            step = _flat(step)
+            on_step(time, step, playing)
+            playing = playing[~step["next", "done"].reshape(-1).cpu()[playing]]
+            if not len(playing):
+                return
     raise RuntimeError(
         f"An episode is still going after {MAX_EPISODE_STEPS} steps. Give the environment a time limit, "
         "for example with StepCounter(max_steps=...)."
@@ -44,14 +59,16 @@ def play_round(
 
 
 def _act(
-    policy: TensorDictModuleBase, state: TensorDictBase, playing: Tensor, action_key: NestedKey, greedy: bool
+    policy: TensorDictModuleBase,
+    device: torch.device,
+    state: TensorDictBase,
+    playing: Tensor,
+    action_key: NestedKey,
 ) -> Tensor:
     inputs = _flat(state.select(*policy.in_keys))
     if len(playing) < len(inputs):
         inputs = take_rows(inputs, playing)
-    exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
-    with torch.no_grad(), evaluating(policy), set_exploration_type(exploration):
-        chosen = policy(inputs.to(device_of(policy))).get(action_key, None)
+    chosen = policy(inputs.to(device)).get(action_key, None)
     if chosen is None:
         raise KeyError(f"The policy wrote no {action_key!r}. To play, wrap the network in a ProbabilisticActor.")
     # Finished environments get any valid action, in case the environment steps them regardless.

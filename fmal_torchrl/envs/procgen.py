@@ -21,7 +21,12 @@ class ProcgenEnv(EnvBase):
     batch_locked = True
 
     def __init__(
-        self, task: Task, num_envs: int, seed: int, engine: str | None = None, device: torch.device | str = "cpu"
+        self,
+        task: Task,
+        num_envs: int,
+        seed: int,
+        engine: str | None = None,
+        device: torch.device | str = "cpu",
     ) -> None:
         num_envs = whole_number("num_envs", num_envs)
         super().__init__(device=device, batch_size=[num_envs])

@@ -3,13 +3,13 @@
 import math
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from fmal_torchrl.episodes import play_round
-from fmal_torchrl.frames import pack_frames, take_rows
+from fmal_torchrl.frames import channels_last, pack_frames, take_rows
 from fmal_torchrl.objectives.actor import actor_features_and_logits, find_logits_key
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32, attention_map
 
@@ -57,21 +57,26 @@ def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) ->
     """Keep a uniform reservoir of each episode's steps, so that long episodes need no more room."""
     num_envs = env.batch_size.numel()
     filled = torch.zeros(num_envs * per_episode, dtype=torch.bool)
-    for time, (step, playing) in enumerate(play_round(policy, env)):
-        state = step.select(*policy.in_keys).set("action", step[env.action_key])
-        if time == 0:
-            reservoir = state.cpu().new_zeros(len(filled))
-            level = step.get("level", torch.zeros(num_envs)).reshape(num_envs).long().cpu()
+    reservoir = TensorDict(batch_size=filled.shape)
+    level = torch.zeros(num_envs, dtype=torch.long)
+
+    def offer(time: int, step: TensorDictBase, playing: Tensor) -> None:
+        if time == 0 and "level" in step:
+            level.copy_(step["level"].reshape(num_envs))
         slot = torch.full_like(playing, time) if time < per_episode else torch.randint_like(playing, time + 1)
         kept = slot < per_episode
         if kept.any():
+            state = step.select(*policy.in_keys).set("action", step[env.action_key])
             rows = playing[kept] * per_episode + slot[kept]
+            if time == 0:
+                reservoir.update(state.cpu().new_zeros(len(filled)).apply(channels_last))
             reservoir[rows] = take_rows(state, playing[kept]).cpu()
             filled[rows] = True
+
+    play_round(policy, env, offer)
     rows = filled.nonzero().squeeze(1)
     episode = rows // per_episode
-    states = take_rows(reservoir, rows)
-    return states.empty().update({"state": states, "episode": episode, "level": level[episode]})
+    return TensorDict(state=take_rows(reservoir, rows), episode=episode, level=level[episode], batch_size=rows.shape)
 
 
 def _turn_in_group(groups: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from fmal_torchrl.checks import whole_number
 from fmal_torchrl.files import read_tensors, write_tensors
-from fmal_torchrl.frames import take_rows
+from fmal_torchrl.frames import channels_last, take_rows
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.objectives.actor import actor_features_and_logits, find_logits_key, require_keys
 from fmal_torchrl.objectives.features import layer_name
@@ -123,7 +123,13 @@ class TaskMemory(TensorDictReplayBuffer):
         self._hold({name: part[:share] for name, part in (kept | {task: rows}).items()})
         self.layer = layer
 
-    def sample(self, batch_size: int = 64, *, exclude: TaskName | None = None, generator: torch.Generator | None = None) -> TensorDictBase:
+    def sample(
+        self,
+        batch_size: int = 64,
+        *,
+        exclude: TaskName | None = None,
+        generator: torch.Generator | None = None,
+    ) -> TensorDictBase:
         """Draw rows with replacement, as many of each task as of any other, but none of ``exclude``."""
         batch_size = whole_number("batch_size", batch_size)
         generator = generator or self._generator
@@ -202,7 +208,7 @@ class TaskMemory(TensorDictReplayBuffer):
 
     def _hold(self, tasks: dict[TaskName, TensorDictBase]) -> None:
         parts = [rows.copy().set("task", torch.full(rows.shape, index)) for index, rows in enumerate(tasks.values())]
-        self._rows = torch.cat(parts) if parts else TensorDict(batch_size=[0])
+        self._rows = torch.cat(parts).apply(channels_last) if parts else TensorDict(batch_size=[0])
         self._sizes = {task: len(rows) for task, rows in tasks.items()}
         self.set_storage(TensorStorage(self._rows) if parts else LazyTensorStorage(1))
 

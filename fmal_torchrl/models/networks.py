@@ -86,8 +86,11 @@ class Agent(nn.Module):
         for layer in (*self.cnn.modules(), self.hidden):
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 # The IMPALA CNN starts as OpenAI's does; a plain ReLU stack needs the larger gain.
-                _initialise(layer, nn.init.xavier_uniform_ if network == "impala" else nn.init.orthogonal_,
-                            1.0 if network == "impala" else 2**0.5)
+                _initialise(
+                    layer,
+                    nn.init.xavier_uniform_ if network == "impala" else nn.init.orthogonal_,
+                    1.0 if network == "impala" else 2**0.5,
+                )
         self.reset_outputs()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -33,8 +33,7 @@ def attention_map(features: Tensor, logits: Tensor, action: Tensor) -> Tensor:
     )
     if weights is None:
         raise ValueError(
-            "The logits do not depend on these features. Use the output of the CNN that feeds the "
-            "actor's dense layers."
+            "The logits do not depend on these features. Use the output of the CNN that feeds the actor's dense layers."
         )
     return (at_least_float32(weights) * at_least_float32(features)).sum(1)
 

@@ -24,7 +24,11 @@ class FeatureTracker(TorchFunctionMode):
         self.settled = False
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if self.settled or not isinstance(result, Tensor) or result.ndim != 4:

@@ -19,7 +19,12 @@ from fmal_torchrl.seeding import derive_seed
 
 
 def adapt_policy(
-    actor: TensorDictModuleBase, memory: TaskMemory, *, steps: int = 2000, batch_size: int = 256, lr: float = 1e-3
+    actor: TensorDictModuleBase,
+    memory: TaskMemory,
+    *,
+    steps: int = 2000,
+    batch_size: int = 256,
+    lr: float = 1e-3,
 ) -> TensorDictModuleBase:
     """A copy of ``actor`` whose dense layers are fitted to the stored logits of all tasks.
 

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase
@@ -21,9 +22,14 @@ def episode_returns(
     sampled unless ``greedy``, from ``seed`` and not from torch's global random stream.
     """
     num_envs = env.batch_size.numel()
-    returns = torch.zeros(math.ceil(whole_number("episodes", episodes) / num_envs), num_envs, dtype=torch.float64)
+    rounds = math.ceil(whole_number("episodes", episodes) / num_envs)
+    returns: list[Tensor] = []
+
+    def add_rewards(time: int, step: TensorDictBase, playing: Tensor) -> None:
+        returns[-1][playing] += step["next", env.reward_key].reshape(-1).cpu()[playing]
+
     with private_random_stream(seed):
-        for round_returns in returns:
-            for step, playing in play_round(policy, env, greedy=greedy):
-                round_returns[playing] += step["next", env.reward_key].reshape(-1).cpu()[playing]
-    return returns.flatten()
+        for _ in range(rounds):
+            returns.append(torch.zeros(num_envs, dtype=torch.float64))
+            play_round(policy, env, add_rewards, greedy=greedy)
+    return torch.cat(returns)

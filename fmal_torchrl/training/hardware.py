@@ -29,7 +29,7 @@ class Hardware:
         """Frames per pass through the network: on a CPU, few enough for the activations to stay in cache."""
         if self.device.type == "cuda":
             return 8192
-        return 128 if network == "impala" else 512
+        return 256 if network == "impala" else 512
 
 
 def keep_freed_memory() -> None:

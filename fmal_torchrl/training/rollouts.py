@@ -12,6 +12,7 @@ from torchrl.objectives.value import GAE
 
 from fmal_torchrl.config import PPOConfig
 from fmal_torchrl.envs.transforms import ScaleReward
+from fmal_torchrl.episodes import fixed_weights
 from fmal_torchrl.frames import channels_last
 from fmal_torchrl.models.networks import Agent
 
@@ -49,13 +50,15 @@ def collect_rollouts(
         no_cuda_sync=True,  # The policy and the environment's outputs share a device and a stream.
         auto_register_policy_transforms=False,
     )
+    batches = iter(collector)
     value_network = TensorDictSequential(agent.actor().det_part, agent.critic())
     try:
-        for rollout in collector:
+        for _ in range(count):
+            with fixed_weights(env.device):
+                rollout = next(batches)
+                last_value = value_network(TensorDict(pixels=newest.pixels))["state_value"]
             # This is the collector's own buffer, so later rollouts arrive in this layout.
             rollout.set("pixels", channels_last(rollout["pixels"]))
-            with torch.no_grad():
-                last_value = value_network(TensorDict(pixels=newest.pixels))["state_value"]
             returns, newest.returns = torch.cat(newest.returns), []
             yield with_advantages(rollout, last_value, config).reshape(-1), returns
     finally:

@@ -12,6 +12,7 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 
 from fmal_torchrl.config import RunConfig
+from fmal_torchrl.envs.engines import DEFAULT_ENGINE
 from fmal_torchrl.envs.games import Task
 from fmal_torchrl.envs.procgen import ProcgenEnv
 from fmal_torchrl.methods import METHODS
@@ -39,12 +40,14 @@ class Experiment:
     """One agent, one method and one sequence. Building it checks the tasks and the hardware."""
 
     def __init__(self, config: RunConfig) -> None:
+        config.check()
         self.config = config
         self.sequence = plan_sequence(config)
         self.tasks = dict(self.sequence)
         if 0 < config.memory.total < len(self.tasks):
             raise ValueError(f"memory.total must be 0, or at least the number of tasks ({len(self.tasks)}).")
         self.hardware = Hardware.choose(config.device, config.precision)
+        self.engine = DEFAULT_ENGINE if config.engine == "auto" else config.engine
         self._make_env(self.sequence[0][1], 0, 1).close()  # A missing engine or library fails here.
         self.method = METHODS[config.method](config)
         torch.manual_seed(derive_seed(config.seed, "weights"))
@@ -84,7 +87,11 @@ class Experiment:
         loss = self.method.loss(ppo, name)
         optimizer = torch.optim.Adam(self.agent.parameters(), lr=config.ppo.lr, eps=1e-5, fused=True)
         env = self._make_env(task, derive_seed(config.seed, "levels", stage), config.ppo.num_envs)
-        chunk_size, size, every = self.hardware.chunk_size(config.network), config.ppo.rollout_size, config.eval.every
+        chunk_size, size, every = (
+            self.hardware.chunk_size(config.network),
+            config.ppo.rollout_size,
+            config.eval.every,
+        )
         with closing(collect_rollouts(self.agent, env, config.ppo, config.rollouts_per_task)) as rollouts:
             for done in range(1, config.rollouts_per_task + 1):
                 with self._doing("training", f"task {stage + 1}/{len(self.sequence)} {name}"):
@@ -92,7 +99,10 @@ class Experiment:
                     terms = update(ppo, loss, optimizer, rollout, config.ppo, chunk_size)
                 self.step += size
                 metrics = {f"train/{term}": value for term, value in terms.items()}
-                metrics |= {"train/task": stage, "steps_per_second": self.step / self.results.seconds["training"]}
+                metrics |= {
+                    "train/task": stage,
+                    "steps_per_second": self.step / self.results.seconds["training"],
+                }
                 if len(returns):
                     metrics["train/episode_return"] = returns.mean().item()
                 for observer in self._observers:
@@ -122,8 +132,7 @@ class Experiment:
             observer.on_evaluation(self.results.tasks, evaluation)
 
     def _make_env(self, task: Task, seed: int, num_envs: int) -> ProcgenEnv:
-        engine = None if self.config.engine == "auto" else self.config.engine
-        return ProcgenEnv(task, num_envs, seed, engine, self.hardware.device)
+        return ProcgenEnv(task, num_envs, seed, self.engine, self.hardware.device)
 
     def _make_env_for_episodes(self, task: Task, seed: int, episodes: int) -> ProcgenEnv:
         rounds = math.ceil(episodes / _MOST_GAMES_AT_ONCE)

@@ -1,0 +1,48 @@
+"""The presets: what each is for, and how it differs from the defaults of :class:`RunConfig`."""
+
+from typing import Any
+
+DEFAULT_PRESET = "demo"
+
+PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
+    "smoke": (
+        "Two games for a few seconds, to check an installation. It learns nothing.",
+        {
+            "tasks": ["starpilot", "dodgeball"],
+            "network": "small",
+            "num_levels": 5,
+            "steps_per_task": 1024,
+            "ppo": {"num_envs": 16, "rollout_steps": 32, "epochs": 1, "minibatches": 4},
+            "fam": {"batch_size": 16},
+            "memory": {"per_task": 64, "episodes": 4},
+            "adapt": {"steps": 50, "batch_size": 64},
+            "eval": {"episodes": 4, "every": 512, "periodic_episodes": 2},
+        },
+    ),
+    "demo": (
+        "A small CNN on five levels of two games: minutes on two cores.",
+        {
+            "tasks": ["starpilot", "coinrun"],
+            "network": "small",
+            "num_levels": 5,
+            "steps_per_task": 307_200,
+            "ppo": {"rollout_steps": 64, "epochs": 2, "minibatches": 16, "gamma": 0.99},
+            "memory": {"per_task": 4096, "episodes": 128},
+            "eval": {"every": 102_400, "periodic_episodes": 16},
+        },
+    ),
+    "paper": ("The IMPALA CNN with OpenAI's PPO settings on 200 levels of the paper's five games.", {}),
+    "levels": (
+        "As paper, with one game through five disjoint ranges of levels.",
+        {"tasks": ["starpilot"] * 5, "shift_levels": True},
+    ),
+    "cora": (
+        "As paper, with CORA's six games, five cycles, task length and evaluation interval.",
+        {
+            "tasks": ["climber", "dodgeball", "ninja", "starpilot", "bigfish", "fruitbot"],
+            "cycles": 5,
+            "steps_per_task": 5_000_000,
+            "eval": {"every": 250_000},
+        },
+    ),
+}
