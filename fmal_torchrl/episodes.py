@@ -43,9 +43,10 @@ def play_round(
         playing = torch.arange(state.numel())
         for time in range(MAX_EPISODE_STEPS):
             state.set(env.action_key, _act(policy, device, state, playing, env.action_key))
-            if len(playing) < state.numel():
+            # Finished environments can be skipped, unless they sit within the batch of a worker.
+            if len(playing) < state.numel() and state.ndim == 1:
                 stepping = torch.zeros(state.numel(), dtype=torch.bool).index_fill_(0, playing, True)
-                state.set("_step", stepping.view(state.shape))
+                state.set("_step", stepping)
             step, state = env.step_and_maybe_reset(state)
             step = _flat(step)
             on_step(time, step, playing)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 
@@ -26,7 +26,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_tensors(path: Path, kind: str, version: int, tensors: Mapping[str, Tensor], **details: Any) -> None:
     metadata = {"format": f"fmal-{kind}", "version": str(version), "details": json.dumps(details)}
     with replacing(path) as scratch:
-        save_file({name: values.detach().cpu().contiguous() for name, values in tensors.items()}, scratch, metadata)
+        # save_file would make the file private to its owner, whatever the umask.
+        scratch.write_bytes(save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, metadata))
 
 
 def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -49,12 +49,12 @@ def pack_frames(states: TensorDictBase) -> TensorDictBase:
     return packed
 
 
-def unpack_frames(states: TensorDictBase) -> TensorDictBase:
+def unpack_frames(states: TensorDictBase, dtype: torch.dtype = torch.float32) -> TensorDictBase:
     """Undo :func:`pack_frames` on a flat batch."""
     if SCALE_KEY not in states:
         return states
-    unpacked = states.exclude(SCALE_KEY)
+    unpacked = states.exclude(SCALE_KEY).copy()
     for key, scale in states[SCALE_KEY].items(True, True):
         divisor, offset = scale.T.reshape(2, -1, *[1] * (states[key].ndim - 1))
-        unpacked[key] = states[key] / divisor + offset
+        unpacked[key] = (states[key] / divisor + offset).to(dtype)
     return unpacked

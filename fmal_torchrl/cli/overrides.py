@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -31,6 +31,8 @@ def load_config(words: Sequence[str] = ()) -> RunConfig:
             raise ValueError(f"Cannot read {word!r}. Write options as key=value, and quote a list with spaces.")
         given[choice("option", key.lstrip("+-"), types)] = text.strip()
     preset = choice("preset", given.pop("preset", DEFAULT_PRESET), PRESETS)
+    # Paths and names bypass Hydra's grammar, in which commas, brackets and ${...} have meanings.
+    words_and_paths: dict[str, Any] = {key: _unquoted(given.pop(key)) for key in list(given) if types[key] is str}
     overrides = [f"{key}={_as_hydra_reads_it(key, types[key], text)}" for key, text in given.items()]
     ConfigStore.instance().store(
         "fmal_run", OmegaConf.merge(OmegaConf.structured(RunConfig(preset=preset)), PRESETS[preset][1])
@@ -45,16 +47,12 @@ def load_config(words: Sequence[str] = ()) -> RunConfig:
             "'tasks=[starpilot,{game:coinrun,num_levels:50}]'."
         ) from error
     assert isinstance(config, RunConfig)
+    config = replace(config, **words_and_paths)
     config.check()
     return config
 
 
 def _as_hydra_reads_it(key: str, kind: Any, text: str) -> str:
-    if kind is str:
-        # Paths and names stay text: no commas as sweeps, no interpolation.
-        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-            text = text[1:-1]
-        return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
     if kind is bool:
         return str(choice(f"value of {key}", text, _YES + _NO) in _YES)
     if kind is int:
@@ -69,3 +67,7 @@ def _as_hydra_reads_it(key: str, kind: Any, text: str) -> str:
         except ValueError:
             raise ValueError(f"{key} must be one number, such as 0.01 or 5e-4, not {text!r}.") from None
     return text if text.startswith("[") else f"[{text}]"
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

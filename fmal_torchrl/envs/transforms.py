@@ -11,7 +11,7 @@ from fmal_torchrl.checks import real_number
 class ScaleReward(Transform):
     """Divides rewards by the running deviation of the discounted return, and clips them.
 
-    Put ``RewardSum()`` before it, so that episode returns stay raw. In ``eval()`` mode the deviation is fixed.
+    Put ``RewardSum()`` before it, so that episode returns stay raw.
 
     Args:
         gamma: the discount of the training algorithm.
@@ -30,13 +30,12 @@ class ScaleReward(Transform):
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         reward = next_tensordict.get("reward")
-        if self.training:
-            raw = reward.reshape(-1).double().cpu()
-            if self._returns is None:
-                self._returns = torch.zeros_like(raw)
-            stepped = _rows(tensordict, "_step")
-            self._returns[stepped] = self.gamma * self._returns[stepped] + raw[stepped]
-            self._observe(self._returns[stepped])
+        raw = reward.reshape(-1).double().cpu()
+        if self._returns is None:
+            self._returns = torch.zeros_like(raw)
+        stepped = _rows(tensordict, "_step")
+        self._returns[stepped] = self.gamma * self._returns[stepped] + raw[stepped]
+        self._observe(self._returns[stepped])
         deviation = (self.moments[2].item() + 1e-8) ** 0.5
         return next_tensordict.set("reward", (reward / deviation).clamp_(-self.clip, self.clip))
 

@@ -32,7 +32,7 @@ def draw_states(policy: TensorDictModuleBase, env: EnvBase, count: int, episodes
         candidates = _draw_round(policy, env, per_episode)
         candidates["episode"] += len(drawn) * num_envs
         drawn.append(candidates)
-    candidates = torch.cat(drawn)
+    candidates = TensorDict.cat(drawn)
     order = torch.randperm(len(candidates))
     for group in ("episode", "level"):
         order = order[_turn_in_group(candidates[group][order]).argsort(stable=True)]
@@ -50,7 +50,7 @@ def annotate(policy: TensorDictModuleBase, states: TensorDictBase, layer: str | 
             maps = attention_map(features, logits, action)
         notes = {"action": action, "attention_map": maps, "logits": at_least_float32(logits.detach())}
         chunks.append(chunk.copy().update({key: values.cpu() for key, values in notes.items()}))
-    return torch.cat(chunks)
+    return TensorDict.cat(chunks)
 
 
 def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) -> TensorDictBase:

@@ -145,6 +145,11 @@ class TaskMemory(TensorDictReplayBuffer):
         batch = take_rows(self._rows, index).set("index", index)
         return self._transform(batch) if len(self._transform) else batch
 
+    def __getitem__(self, index: Any) -> Any:
+        # A full slice is otherwise the stored TensorDict itself, whose logits `actor(memory[:])` would replace.
+        rows = super().__getitem__(index)
+        return rows.copy() if isinstance(rows, TensorDictBase) else rows
+
     def require_layer(self, layer: str | None) -> None:
         """Refuse a layer other than that of the stored maps, even one of the same shape."""
         if self._sizes and layer != self.layer:
@@ -208,7 +213,7 @@ class TaskMemory(TensorDictReplayBuffer):
 
     def _hold(self, tasks: dict[TaskName, TensorDictBase]) -> None:
         parts = [rows.copy().set("task", torch.full(rows.shape, index)) for index, rows in enumerate(tasks.values())]
-        self._rows = torch.cat(parts).apply(channels_last) if parts else TensorDict(batch_size=[0])
+        self._rows = TensorDict.cat(parts).apply(channels_last) if parts else TensorDict(batch_size=[0])
         self._sizes = {task: len(rows) for task, rows in tasks.items()}
         self.set_storage(TensorStorage(self._rows) if parts else LazyTensorStorage(1))
 

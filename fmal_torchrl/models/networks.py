@@ -116,6 +116,9 @@ class Agent(nn.Module):
     def critic(self) -> TensorDictModule:
         return TensorDictModule(self.value_output, ["hidden"], ["state_value"])
 
+    def value(self, pixels: Tensor) -> Tensor:
+        return self.value_output(self.hidden(self.cnn(pixels)))
+
     def collecting_policy(self) -> TensorDictSequential:
         """Acts, and records only what PPO needs."""
         return TensorDictSequential(

@@ -66,8 +66,9 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey) -> Tensor:
     """The actor's logits ``[B, n]`` on a flat batch of stored states, which is left untouched."""
     require_keys(states, actor.in_keys)
-    device = device_of(actor)
-    inputs = unpack_frames(states.to(device)).select(*actor.in_keys)
+    weights = next(actor.parameters())
+    device = weights.device
+    inputs = unpack_frames(states.to(device), weights.dtype).select(*actor.in_keys)
     # The caller's autocast is set aside: it would make a state's result depend on who asks for it.
     with (
         evaluating(actor),

@@ -103,7 +103,7 @@ def _replaying_cnn(
     outputs = torch.cat([output for chunk in chunks for _, output in _calls(actor, [block], chunk)])
 
     def select_rows(rows: Tensor) -> None:
-        block.forward = lambda *args, **kwargs: take(outputs, rows)  # type: ignore[method-assign]
+        block.forward = lambda *args, **kwargs: take(outputs, rows)
 
     yield select_rows
     del block.forward

@@ -1,6 +1,5 @@
 """PPO's update on one rollout."""
 
-import math
 from collections import defaultdict
 
 import torch
@@ -47,13 +46,13 @@ def update(
             optimizer.zero_grad()
             terms = backpropagate(ppo, loss, take_rows(rollout, rows), chunk_size)
             terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
+            if not terms["grad_norm"].isfinite():
+                broken = ", ".join(name for name, value in terms.items() if not value.isfinite())
+                raise FloatingPointError(f"Training diverged: not finite in {broken}. Lower ppo.lr.")
             optimizer.step()
             for name, value in terms.items():
                 history[name].append(value)
-    means = {name: torch.stack(values).mean().item() for name, values in history.items()}
-    if broken := [name for name, value in means.items() if not math.isfinite(value)]:
-        raise FloatingPointError(f"Training diverged: not finite in {', '.join(broken)}. Lower ppo.lr.")
-    return means
+    return {name: torch.stack(values).mean().item() for name, values in history.items()}
 
 
 def backpropagate(ppo: ClipPPOLoss, loss: LossModule, minibatch: TensorDictBase, chunk_size: int) -> dict[str, Tensor]:

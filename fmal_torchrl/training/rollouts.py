@@ -1,10 +1,9 @@
 """Collecting rollouts with their advantages."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictSequential
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
 from torchrl.envs import Compose, EnvBase, RewardSum, Transform, TransformedEnv
@@ -33,7 +32,7 @@ class _NextObservations(Transform):
 
 def collect_rollouts(
     agent: Agent, env: EnvBase, config: PPOConfig, count: int
-) -> Iterator[tuple[TensorDictBase, Tensor]]:
+) -> Generator[tuple[TensorDictBase, Tensor], None, None]:
     """Yields ``count`` flat rollouts, each with the raw returns of the episodes that ended in it.
 
     A rollout is overwritten by the next. The environment is closed at the end.
@@ -51,12 +50,11 @@ def collect_rollouts(
         auto_register_policy_transforms=False,
     )
     batches = iter(collector)
-    value_network = TensorDictSequential(agent.actor().det_part, agent.critic())
     try:
         for _ in range(count):
             with fixed_weights(env.device):
                 rollout = next(batches)
-                last_value = value_network(TensorDict(pixels=newest.pixels))["state_value"]
+                last_value = agent.value(newest.pixels)
             # This is the collector's own buffer, so later rollouts arrive in this layout.
             rollout.set("pixels", channels_last(rollout["pixels"]))
             returns, newest.returns = torch.cat(newest.returns), []

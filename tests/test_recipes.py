@@ -1,0 +1,58 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from torchrl.objectives import ClipPPOLoss
+from toys import ClockEnv, make_actor, make_critic
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments):
+    process = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+def test_importing_the_library_loads_no_tracker_and_no_engine():
+    modules = python("-c", "import sys, fmal_torchrl, fmal_torchrl.envs; print(*sys.modules)").split()
+    assert "fmal_torchrl" in modules
+    assert {"mlflow", "hydra", "omegaconf", "envpool", "procgen", "gym"}.isdisjoint(modules)
+
+
+def test_the_readmes_lines_add_fmal_to_a_ppo_script():
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert len([line for line in code.splitlines() if line.strip()]) <= 10
+    actor, fam_losses = make_actor(), []
+
+    def train(loss, env):
+        rollout = env.rollout(8, actor, break_when_any_done=False).detach().reshape(-1)
+        rollout["advantage"] = rollout["value_target"] = rollout["next", "reward"]
+        for _ in range(2):
+            terms = loss(rollout)
+            loss.zero_grad()
+            sum(value for name, value in terms.items() if name.startswith("loss_")).backward()
+            for parameter in loss.parameters():
+                parameter.data -= 0.01 * parameter.grad
+        fam_losses.append(terms["loss_fam"].item())
+
+    envs = {"first": ClockEnv([40] * 64), "second": ClockEnv([50] * 64)}
+    script = {"actor": actor, "loss": ClipPPOLoss(actor, make_critic()), "envs": envs, "train": train}
+    exec(code, script)
+    assert fam_losses[0] == 0 < fam_losses[1]
+    assert script["memory"].tasks == ["first", "second"]
+    assert script["policy"] is not actor
+
+
+def test_compose_loss():
+    output = python("recipes/compose_loss.py", "--steps-per-task=1024", "--num-envs=16")
+    first, second = map(float, re.findall(r"'loss_fam': ([\d.]+)", output))
+    assert first == 0 < second
+    assert output.count("before adaptation") == 2
+
+
+def test_custom_env_learns_and_keeps_both_tasks():
+    catch, dodge = re.search(r"adapted: catch (\S+), dodge (\S+)", python("recipes/custom_env.py")).groups()
+    assert float(catch) > 0.5  # A random policy gets -0.67 and +0.67.
+    assert float(dodge) > 0.85
