@@ -7,10 +7,10 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
 from fmal_torchrl.frames import take_rows
-from fmal_torchrl.objectives.actor import device_of, evaluating, require_keys
+from fmal_torchrl.objectives.actor import device_of, evaluating, refuse_recurrent, require_keys
 
 MAX_EPISODE_STEPS = 100_000
 
@@ -35,7 +35,10 @@ def play_round(
     Waiting for all of them is what keeps short episodes from being over-represented. ``on_step`` gets the
     time, the step as a flat batch, and the indices of the environments that were still playing.
     """
+    refuse_recurrent(policy)
     device = device_of(policy)
+    # TorchRL's own batched environments fail on a partial step when a transform outside them reshapes frames.
+    can_skip = getattr(type(env.base_env if isinstance(env, TransformedEnv) else env), "can_skip_games", False)
     exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
     with fixed_weights(device), evaluating(policy), set_exploration_type(exploration):
         state = env.reset()
@@ -43,8 +46,7 @@ def play_round(
         playing = torch.arange(state.numel())
         for time in range(MAX_EPISODE_STEPS):
             state.set(env.action_key, _act(policy, device, state, playing, env.action_key))
-            # Finished environments can be skipped, unless they sit within the batch of a worker.
-            if len(playing) < state.numel() and state.ndim == 1:
+            if can_skip and len(playing) < state.numel():
                 stepping = torch.zeros(state.numel(), dtype=torch.bool).index_fill_(0, playing, True)
                 state.set("_step", stepping)
             step, state = env.step_and_maybe_reset(state)

@@ -28,24 +28,23 @@ def channels_last(values: Tensor) -> Tensor:
 
 
 def pack_frames(states: TensorDictBase) -> TensorDictBase:
-    """Turn each float image of a flat batch into uint8, with the scale that undoes it.
+    """Turn each float image ``[B, C, H, W]`` of a flat batch into uint8, with the scale that undoes it.
 
-    This loses nothing for bytes that were cast to float or divided by 255. Other
-    images are rounded to 256 steps over their range.
+    This loses nothing for bytes that were cast to float or divided by 255. In other
+    images, each channel is rounded to 256 steps over its range.
     """
     packed = states.copy()
     for key, images in states.items(True, True):
-        if images.ndim < 3 or not images.is_floating_point():
+        if images.ndim != 4 or not images.is_floating_point():
             continue
-        low, high = images.min().item(), images.max().item()
-        if low >= 0 and high <= 1:
-            divisor, offset = 255.0, 0.0
-        elif low >= 0 and high <= 255 and images.equal(images.round()):
-            divisor, offset = 1.0, 0.0
-        else:
-            divisor, offset = 255 / (high - low or 1), low
+        images = images.to(torch.promote_types(images.dtype, torch.float32))
+        low, high = images.amin((0, 2, 3), keepdim=True)[0], images.amax((0, 2, 3), keepdim=True)[0]
+        divisor, offset = 255 / torch.where(high > low, high - low, 1), low
+        for exact in (1, 255):
+            if ((images * exact).round().clamp(0, 255) / exact).allclose(images, rtol=1e-6, atol=0):
+                divisor, offset = torch.full_like(low, exact), torch.zeros_like(low)
         packed[key] = ((images - offset) * divisor).round().to(torch.uint8)
-        packed[SCALE_KEY, key] = images.new_tensor([divisor, offset]).repeat(len(images), 1)
+        packed[SCALE_KEY, key] = torch.stack([divisor, offset]).flatten(1).repeat(len(images), 1, 1)
     return packed
 
 
@@ -55,6 +54,6 @@ def unpack_frames(states: TensorDictBase, dtype: torch.dtype = torch.float32) ->
         return states
     unpacked = states.exclude(SCALE_KEY).copy()
     for key, scale in states[SCALE_KEY].items(True, True):
-        divisor, offset = scale.T.reshape(2, -1, *[1] * (states[key].ndim - 1))
+        divisor, offset = scale[..., None, None].unbind(1)
         unpacked[key] = (states[key] / divisor + offset).to(dtype)
     return unpacked

@@ -1,6 +1,6 @@
-"""A plain TorchRL PPO loop over two Procgen games. The lines marked FMAL are all that the method adds.
+"""A plain TorchRL PPO loop over Procgen games. The lines marked FMAL are all that the method adds.
 
-python recipes/compose_loss.py [--steps-per-task N]
+python recipes/compose_loss.py [--games GAME ...] [--steps-per-task N]
 """
 
 import argparse
@@ -18,15 +18,17 @@ from fmal_torchrl import FeatureAttentionLoss, FMALLoss, TaskMemory, adapt_polic
 from fmal_torchrl.envs import ScaleReward, make_procgen
 
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--games", nargs="+", default=["starpilot", "coinrun"])
 parser.add_argument("--steps-per-task", type=float, default=200e3)
 parser.add_argument("--num-envs", type=int, default=64)
 args = parser.parse_args()
-GAMES = ("starpilot", "coinrun")
 torch.manual_seed(0)
 
 
 def make_env(game: str, seed: int) -> EnvBase:
-    return TransformedEnv(make_procgen(game, num_envs=args.num_envs, num_levels=5, seed=seed), ToTensorImage())
+    return TransformedEnv(
+        make_procgen(game, num_envs=args.num_envs, num_levels=5, seed=seed), ToTensorImage(shape_tolerant=True)
+    )
 
 
 cnn = ConvNet(
@@ -50,7 +52,7 @@ loss = ClipPPOLoss(actor, model.get_value_head(), loss_critic_type="l2", critic_
 memory = TaskMemory(per_task=2048)  # FMAL
 loss = FMALLoss(loss, FeatureAttentionLoss(actor), memory)  # FMAL
 
-for game in GAMES:
+for game in args.games:
     loss.current_task = game  # FMAL
     # A policy inherited from another game may never explore this one: see docs/method.md.
     nn.init.orthogonal_(policy_output.weight, 0.01)
@@ -74,14 +76,14 @@ for game in GAMES:
                 nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
                 optimizer.step()
     memory.record(actor, env, game)  # FMAL
-    collector.shutdown()
+    env.close()
     print(
         f"trained {game}:", {name: round(value.item(), 4) for name, value in terms.items() if name.startswith("loss_")}
     )
 
 adapted = adapt_policy(actor, memory)  # FMAL
 
-for game in GAMES:
+for game in args.games:
     env = make_env(game, seed=1)
     before, after = (episode_returns(policy, env, args.num_envs).mean() for policy in (actor, adapted))
     print(f"{game}: return {before:.1f} before adaptation, {after:.1f} after")

@@ -100,7 +100,7 @@ for task in ("catch", "dodge"):
                 sum(value for name, value in terms.items() if name.startswith("loss_")).backward()
                 optimizer.step()
     memory.record(actor, env, task)
-    collector.shutdown()
+    env.close()
     report(f"after {task}", actor)
 
 report("adapted", adapt_policy(actor, memory))

@@ -46,7 +46,9 @@ def test_the_readmes_lines_add_fmal_to_a_ppo_script():
 
 
 def test_compose_loss():
-    output = python("recipes/compose_loss.py", "--steps-per-task=1024", "--num-envs=16")
+    output = python(
+        "recipes/compose_loss.py", "--steps-per-task=1024", "--num-envs=16", "--games", "starpilot", "dodgeball"
+    )
     first, second = map(float, re.findall(r"'loss_fam': ([\d.]+)", output))
     assert first == 0 < second
     assert output.count("before adaptation") == 2

@@ -51,7 +51,36 @@ def pooled_net():
     return nn.Sequential(*cnn, nn.Conv2d(32, 16, 1), nn.ReLU(), nn.Flatten(), nn.Linear(16, ACTIONS))
 
 
-NETWORKS = [convnet, FunctionalNet, batch_norm_net, pooled_net]
+class PermutingNet(FunctionalNet):
+    """Goes channels-last and back in the middle of its CNN, and ends there too."""
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.stem = nn.Conv2d(3, 5, 3, stride=2)
+        self.norm = nn.LayerNorm(5)
+        self.pointwise = nn.Linear(5, 5)
+        self.hidden = nn.Linear(5 * 5 * 4, 16)
+        self.output = nn.Linear(16, ACTIONS)
+
+    def features(self, x):
+        x = self.stem(x)
+        x = x + self.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return self.pointwise(x.transpose(1, 3)).tanh().transpose(1, 3)
+
+
+class TwoBranchNet(nn.Module):
+    """Flattens with view(), which fails on channels-last maps."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Conv2d(3, 2, 3, stride=2), nn.Conv2d(3, 2, 3, stride=2)
+        self.dense = MLP(80, ACTIONS, num_cells=[32])
+
+    def forward(self, x):
+        return self.dense(torch.cat([branch(x).relu().view(len(x), -1) for branch in (self.left, self.right)], 1))
+
+
+NETWORKS = [convnet, FunctionalNet, PermutingNet, TwoBranchNet, batch_norm_net, pooled_net]
 
 
 def make_actor(network=None, distribution=torch.distributions.Categorical):

@@ -3,10 +3,11 @@
 import importlib.metadata
 import json
 import platform
+import secrets
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -35,8 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             torch.set_num_threads(config.threads)
         keep_freed_memory()
         experiment = Experiment(config)
-        out = _claim_folder(config)
-        tracker = MlflowRun(config.experiment, f"{config.preset}-{config.method}-seed{config.seed}")
+        with _claiming_folder(config) as out:
+            tracker = MlflowRun(config.experiment, _run_name(config))
     except (ValueError, ImportError, OSError, TrackingError) as error:
         sys.exit(f"fmal-train: {error}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -57,7 +58,6 @@ def _run(experiment: Experiment, out: Path, tracker: MlflowRun) -> None:
         from fmal_torchrl.analysis.forgetting_plot import save_forgetting_plot
 
         setup = _describe_setup(experiment)
-        (out / "config.json").write_text(json.dumps(asdict(config), indent=1) + "\n", encoding="utf-8")
         tracker.log_params(flatten(config) | {f"setup.{name}": value for name, value in setup.items()})
         with closing(Progress(results.steps_per_task * len(results.sequence))) as progress:
             policy = experiment.run([progress, tracker])
@@ -71,14 +71,25 @@ def _run(experiment: Experiment, out: Path, tracker: MlflowRun) -> None:
             tracker.log_file(out / name)
 
 
-def _claim_folder(config: RunConfig) -> Path:
-    fresh_name = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{config.preset}-{config.method}-seed{config.seed}"
-    out = Path(config.out or fresh_name).expanduser()
+@contextmanager
+def _claiming_folder(config: RunConfig) -> Iterator[Path]:
+    """Makes ``out`` this run's own by creating ``config.json``, and gives it up again if the block fails."""
+    config.out = config.out or f"runs/{datetime.now():%Y%m%d-%H%M%S}-{_run_name(config)}-{secrets.token_hex(2)}"
+    out = Path(config.out).expanduser()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"out={out} already exists, and a run never overwrites. Name a new or empty folder.")
     out.mkdir(parents=True, exist_ok=True)
-    config.out = str(out)
-    return out
+    with (out / "config.json").open("x", encoding="utf-8") as file:  # Of two racing runs, one fails here.
+        json.dump(asdict(config), file, indent=1)
+    try:
+        yield out
+    except BaseException:
+        (out / "config.json").unlink()
+        raise
+
+
+def _run_name(config: RunConfig) -> str:
+    return f"{config.preset}-{config.method}-seed{config.seed}"
 
 
 def _describe_setup(experiment: Experiment) -> dict[str, str]:

@@ -19,6 +19,7 @@ class ProcgenEnv(EnvBase):
     """A batch of one task's games; see :func:`make_procgen`."""
 
     batch_locked = True
+    can_skip_games = True  # It honours a "_step" mask.
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class ProcgenEnv(EnvBase):
 
     def _set_seed(self, seed: int | None) -> None:
         # Both engines take a seed only when they are built.
-        seed = whole_number("seed", seed, low=0)
+        seed = self._seed = whole_number("seed", seed, low=0)
         self.close()
         count = self.batch_size[0]
         seeds = [derive_seed(seed, "game", index) for index in range(count)]
@@ -56,6 +57,9 @@ class ProcgenEnv(EnvBase):
         self.is_closed = False
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        if self._engine is None:
+            # A Collector closes its environment when it runs out, which is just when a task gets recorded.
+            self._set_seed(derive_seed(self._seed, "reopened"))
         ids = self._selected(tensordict, "_reset")
         if len(ids):
             frames, levels = self._open_engine().reset(ids)
@@ -92,7 +96,7 @@ class ProcgenEnv(EnvBase):
 
     def _open_engine(self) -> Engine:
         if self._engine is None:
-            raise RuntimeError("This environment is closed. A Collector closes it on shutdown(): record before that.")
+            raise RuntimeError("This environment is closed. reset() opens it again.")
         return self._engine
 
     def _selected(self, tensordict: TensorDictBase | None, key: str) -> Array:

@@ -10,8 +10,8 @@ from torchrl.envs import EnvBase
 
 from fmal_torchrl.episodes import play_round
 from fmal_torchrl.frames import channels_last, pack_frames, take_rows
-from fmal_torchrl.objectives.actor import actor_features_and_logits, find_logits_key
-from fmal_torchrl.objectives.attention import action_indices, at_least_float32, attention_map
+from fmal_torchrl.objectives.actor import actor_attention, find_logits_key
+from fmal_torchrl.objectives.attention import action_indices, at_least_float32
 
 # An episode offers this many times its share of states, to make up for short episodes and rare levels.
 _SURPLUS = 4
@@ -44,10 +44,9 @@ def annotate(policy: TensorDictModuleBase, states: TensorDictBase, layer: str | 
     logits_key = find_logits_key(policy)
     chunks = []
     for chunk in pack_frames(states).split(_CHUNK):
-        features, logits = actor_features_and_logits(policy, chunk, logits_key, layer)
-        action = action_indices(chunk["action"].to(logits.device), logits)
         with torch.no_grad():
-            maps = attention_map(features, logits, action)
+            maps, logits = actor_attention(policy, chunk, chunk["action"], logits_key, layer)
+        action = action_indices(chunk["action"], logits)
         notes = {"action": action, "attention_map": maps, "logits": at_least_float32(logits.detach())}
         chunks.append(chunk.copy().update({key: values.cpu() for key, values in notes.items()}))
     return TensorDict.cat(chunks)

@@ -15,7 +15,7 @@ from fmal_torchrl.checks import whole_number
 from fmal_torchrl.files import read_tensors, write_tensors
 from fmal_torchrl.frames import channels_last, take_rows
 from fmal_torchrl.memory.recording import annotate, draw_states
-from fmal_torchrl.objectives.actor import actor_features_and_logits, find_logits_key, require_keys
+from fmal_torchrl.objectives.actor import actor_attention, find_logits_key, require_keys
 from fmal_torchrl.objectives.features import layer_name
 from fmal_torchrl.seeding import derive_seed, private_random_stream
 
@@ -91,7 +91,8 @@ class TaskMemory(TensorDictReplayBuffer):
         self.require_layer(layer)
         with private_random_stream(derive_seed(self.seed, "record", str(task))):
             # An unusable actor or layer should fail now, not after all the episodes.
-            actor_features_and_logits(policy, env.fake_tensordict().reshape(-1)[:1], find_logits_key(policy), layer)
+            blank = env.fake_tensordict().reshape(-1)[:1]
+            actor_attention(policy, blank, torch.zeros(1, dtype=torch.long), find_logits_key(policy), layer)
             states = draw_states(policy, env, share, episodes)
         self.add_task(policy, states, task, layer=layer)
 

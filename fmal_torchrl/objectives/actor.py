@@ -10,6 +10,7 @@ from torch import Tensor, distributions, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from fmal_torchrl.frames import unpack_frames
+from fmal_torchrl.objectives.attention import attention_map
 from fmal_torchrl.objectives.features import tracking_features
 
 
@@ -20,6 +21,7 @@ def find_logits_key(actor: TensorDictModuleBase) -> NestedKey:
             f"The actor must be a TensorDict module, not {type(actor).__name__}. Wrap a plain network as "
             "TensorDictModule(network, in_keys=['pixels'], out_keys=['logits'])."
         )
+    refuse_recurrent(actor)
     for module in actor.modules():
         if isinstance(module, ProbabilisticTensorDictModule):
             parameters = dict(zip(module.dist_keys, module.in_keys, strict=True))
@@ -35,6 +37,14 @@ def find_logits_key(actor: TensorDictModuleBase) -> NestedKey:
                 )
             return parameters["logits"]
     return "logits"
+
+
+def refuse_recurrent(actor: TensorDictModuleBase) -> None:
+    if "is_init" in actor.in_keys or any(isinstance(key, tuple) and key[0] == "next" for key in actor.out_keys):
+        raise ValueError(
+            "FMAL replays single states, so it cannot use a recurrent actor. Give the actor its history with "
+            "CatFrames instead."
+        )
 
 
 def require_keys(batch: TensorDictBase, keys: Iterable[NestedKey]) -> None:
@@ -69,6 +79,10 @@ def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key
     weights = next(actor.parameters())
     device = weights.device
     inputs = unpack_frames(states.to(device), weights.dtype).select(*actor.in_keys)
+    if all(parameter.is_contiguous() for parameter in actor.parameters()):
+        inputs = inputs.apply(
+            Tensor.contiguous
+        )  # A network that did not ask for channels-last may flatten with view().
     # The caller's autocast is set aside: it would make a state's result depend on who asks for it.
     with (
         evaluating(actor),
@@ -79,17 +93,24 @@ def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key
     logits = outputs.get(logits_key, None)
     if logits is None:
         raise KeyError(
-            f"The actor wrote no {logits_key!r}; it wrote {actor.out_keys}. Have it write raw logits, and name "
-            "them with set_keys(logits=...)."
+            f"The actor wrote no {logits_key!r}; it wrote {actor.out_keys}. Have it write raw logits under that "
+            "key, or wrap it in a ProbabilisticActor that reads them."
         )
     return logits
 
 
-def actor_features_and_logits(
+def actor_feature_maps(
     actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey, layer: str | None
-) -> tuple[Tensor, Tensor]:
-    """As :func:`actor_logits`, with the CNN's output, and always with the graph that joins the two."""
+) -> tuple[list[Tensor], Tensor]:
+    """The feature maps up to the CNN's output, and the logits, always with the graph that joins them."""
     with torch.enable_grad(), tracking_features(actor, layer) as tracker:
         logits = actor_logits(actor, states, logits_key)
-    assert tracker.features is not None
-    return tracker.features, logits
+    return tracker.maps, logits
+
+
+def actor_attention(
+    actor: TensorDictModuleBase, states: TensorDictBase, action: Tensor, logits_key: NestedKey, layer: str | None
+) -> tuple[Tensor, Tensor]:
+    """The actor's attention maps for ``action`` on a flat batch of stored states, and its logits."""
+    maps, logits = actor_feature_maps(actor, states, logits_key, layer)
+    return attention_map(maps[-1], logits, action.to(logits.device)), logits

@@ -33,7 +33,8 @@ def attention_map(features: Tensor, logits: Tensor, action: Tensor) -> Tensor:
     )
     if weights is None:
         raise ValueError(
-            "The logits do not depend on these features. Use the output of the CNN that feeds the actor's dense layers."
+            "The logits do not depend on these features. Use the output of the CNN that feeds the actor's dense "
+            "layers; for a loss or a memory, name it with layer=."
         )
     return (at_least_float32(weights) * at_least_float32(features)).sum(1)
 

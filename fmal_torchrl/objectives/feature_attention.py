@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
-from torch import Tensor, nn
+from torch import nn
 
 from fmal_torchrl.checks import real_number
-from fmal_torchrl.objectives.actor import actor_features_and_logits, device_of, require_keys
-from fmal_torchrl.objectives.attention import attention_distance, attention_map
+from fmal_torchrl.objectives.actor import actor_attention, device_of, require_keys
+from fmal_torchrl.objectives.attention import attention_distance
 from fmal_torchrl.objectives.features import layer_name
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
@@ -40,8 +40,6 @@ class FeatureAttentionLoss(StoredStateLoss):
     default_keys = _AcceptedKeys
     tensor_keys: _AcceptedKeys
     out_keys = ["loss_fam", "fam_distance"]  # noqa: RUF012
-    alpha: Tensor
-    _schedulable_buffers = frozenset({"alpha"})
 
     def __init__(
         self,
@@ -52,10 +50,9 @@ class FeatureAttentionLoss(StoredStateLoss):
         p: float = 1,
         reduction: str | None = "mean",
     ) -> None:
-        super().__init__(actor_network, reduction)
+        super().__init__(actor_network, alpha, reduction)
         self.layer = layer_name(actor_network, layer)
         self.p = real_number("p", p, low=1)
-        self.register_coeff_buffer("alpha", real_number("alpha", alpha), device=device_of(actor_network))
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -65,10 +62,9 @@ class FeatureAttentionLoss(StoredStateLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.tensor_keys
         require_keys(tensordict, self.in_keys)
-        tensordict = tensordict.to(self.alpha.device)
+        tensordict = tensordict.to(device_of(self.actor_network))
         stored = tensordict.reshape(-1)
-        features, logits = actor_features_and_logits(self.actor_network, stored, keys.logits, self.layer)
-        current = attention_map(features, logits, stored[keys.action])
+        current, _ = actor_attention(self.actor_network, stored, stored[keys.action], keys.logits, self.layer)
         distance = attention_distance(current, stored[keys.attention_map].detach(), self.p)
         return TensorDict(
             loss_fam=self.alpha * self._reduce_loss(distance.reshape(tensordict.shape), tensordict),

@@ -8,58 +8,77 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# These rearrange a feature map on its way to the dense layers; they do not make a new one.
-_REARRANGING = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "view", "reshape"}
+_PERMUTING = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims"}
+_RESHAPING = {"view", "reshape"}
+# Each axis has its own number as its size, so that permuting this tensor shows where the axes went.
+_AXES = torch.empty(0, 1, 2, 3)
 
 
 class FeatureTracker(TorchFunctionMode):
-    """Follows the newest convolution's output through activations, additions and pooling.
+    """Follows each convolution's output through activations, additions and pooling until it is flattened.
 
     Module hooks would miss the steps that a network writes as functions, such as ``F.relu(x + y)``.
+
+    Attributes:
+        maps: every feature map on the way, as ``[B, K, H, W]``. The last is the CNN's output.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.features: Tensor | None = None
+        self.maps: list[Tensor] = []
         self.settled = False
+        self._newest: Tensor | None = None
+        self._axes = _AXES
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if self.settled or not isinstance(result, Tensor) or result.ndim != 4:
             return result
-        if func is torch.conv2d and not result.requires_grad:
-            result = result.requires_grad_().clone()  # A frozen CNN still has attention maps.
-        continues = func is torch.conv2d or (func.__name__ not in _REARRANGING and self._is_input(args, kwargs))
-        # A 1x1 map has no layout left to attend to: it already belongs to the dense layers.
-        if continues and result.shape[2:].numel() > 1:
-            self.features = result
-        return result
+        if func is torch.conv2d:
+            if not result.requires_grad:
+                result = result.requires_grad_().clone()  # A frozen CNN still has attention maps.
+            return self._follow(result, _AXES)
+        if not self._reads_newest([*args, *kwargs.values()]):
+            return result
+        if func.__name__ in _PERMUTING:
+            self._newest, self._axes = result, func(self._axes, *args[1:], **kwargs)
+            return result
+        if func.__name__ in _RESHAPING and result.shape != args[0].shape:
+            return result
+        return self._follow(result, self._axes)
 
     def settle(self, layer: nn.Module, inputs: Any, output: Any) -> Any:
         """A forward hook that makes ``layer`` the end of the CNN."""
         self.settled = True
         if isinstance(output, Tensor) and output.ndim == 4:
-            self.features = output
+            self.maps.append(output)
             return output.clone()  # An in-place activation may follow.
+        if any(isinstance(part, nn.Linear) for part in layer.modules()):
+            raise ValueError("That layer= includes a dense layer. Name one whose output is [B, K, H, W], or None.")
         return output
 
-    def _is_input(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
-        for argument in (*args, *(kwargs or {}).values()):
-            group = argument if isinstance(argument, list | tuple) else [argument]
-            if self.features is not None and any(item is self.features for item in group):
-                return True
-        return False
+    def _follow(self, result: Tensor, axes: Tensor) -> Tensor:
+        order = list(axes.shape)
+        upright = result if order == [0, 1, 2, 3] else result.movedim([0, 1, 2, 3], order)
+        # A 1x1 map has no layout left to attend to: it already belongs to the dense layers.
+        if upright.shape[2:].numel() == 1:
+            return result
+        self.maps.append(upright)
+        # The network must go on from the upright map, or its logits would not depend on it.
+        self._newest, self._axes = (result if upright is result else upright.permute(order)), axes
+        return self._newest
+
+    def _reads_newest(self, arguments: list[Any]) -> bool:
+        groups = (argument if isinstance(argument, list | tuple) else [argument] for argument in arguments)
+        return self._newest is not None and any(item is self._newest for group in groups for item in group)
 
 
 @contextmanager
 def tracking_features(actor: nn.Module, layer: str | None) -> Iterator[FeatureTracker]:
-    """Run the actor inside this block; the tracker's ``features`` are then ``[B, K, H, W]``."""
+    """Run the actor inside this block; the tracker's ``maps`` then hold its feature maps."""
     tracker = FeatureTracker()
     hook = None if layer is None else actor.get_submodule(layer).register_forward_hook(tracker.settle)
     try:
@@ -73,7 +92,7 @@ def tracking_features(actor: nn.Module, layer: str | None) -> Iterator[FeatureTr
             f"The logits do not depend on layer {layer!r}: the actor never calls it. Name the last layer of "
             "the actor's CNN, or leave layer=None to have it found."
         )
-    if tracker.features is None:
+    if not tracker.maps:
         raise ValueError(
             "Found no convolutional feature map [B, K, H, W] larger than 1x1 in the actor. FMAL needs a CNN; "
             "if it is not built on Conv2d, pass its last module as layer=."

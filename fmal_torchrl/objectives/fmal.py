@@ -4,11 +4,10 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase, TensorDictParams
-from torch import Tensor
+from tensordict.nn import TensorDictParams, dispatch
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.checks import choice, whole_number
+from fmal_torchrl.checks import whole_number
 from fmal_torchrl.objectives.feature_attention import FeatureAttentionLoss
 
 if TYPE_CHECKING:
@@ -49,14 +48,15 @@ class FMALLoss(LossModule):
                 "The two losses share no parameter, so the FAM loss would not hold the actor in training. "
                 "Give both the same actor."
             )
-        self.rl_loss = rl_loss
-        self.fam_loss = fam_loss
         self.memory = memory
         self.batch_size = whole_number("batch_size", batch_size)
         self.current_task: TaskName | None = None
+        self.rl_loss = rl_loss
+        self.fam_loss = fam_loss
         if reduction is not None:
             self.reduction = reduction
 
+    @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         terms = self.rl_loss(tensordict)
         if all(task == self.current_task for task in self.memory.tasks):
@@ -78,21 +78,24 @@ class FMALLoss(LossModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Without this, scheduling `loss.entropy_coeff = 0` would set an attribute that nothing reads.
-        if name == "reduction":
-            self.rl_loss.reduction = self.fam_loss.reduction = choice(name, value, ("mean", "sum", "none"))
-        elif name == "alpha":
-            self.fam_loss.alpha = value
-        elif name == "loss_mask_key" or self._is_rl_setting(name):
-            setattr(self.rl_loss, name, value)
-        else:
+        owners = [self.rl_loss] if name == "loss_mask_key" else self._parts_with(name)
+        for part in reversed(owners):
+            setattr(part, name, value)
+        if not owners:
             super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.rl_loss, name) if self._is_rl_setting(name) else super().__getattr__(name)
+        owners = self._parts_with(name)
+        return getattr(owners[0], name) if owners else super().__getattr__(name)
 
-    def _is_rl_setting(self, name: str) -> bool:
-        rl_loss = self.__dict__.get("_modules", {}).get("rl_loss")
-        return rl_loss is not None and (name in rl_loss._buffers or name in ("critic_network", "reduction"))
+    def _parts_with(self, name: str) -> list[LossModule]:
+        """The inner losses that have a public setting of this name."""
+        if name.startswith("_") or name == "training":
+            return []
+        if name == "alpha":  # Some RL losses have an alpha of their own.
+            return [self.fam_loss]
+        parts = self.__dict__.get("_modules", {}).values()
+        return [part for part in parts if any(name in held for held in (vars(part), part._buffers, part._modules))]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FMALLoss":
         # TensorDictParams ignores the memo when copied, which would give a functional loss parameters that
@@ -104,14 +107,6 @@ class FMALLoss(LossModule):
         duplicate = memo[id(self)] = type(self).__new__(type(self))
         duplicate.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return duplicate
-
-    @property
-    def alpha(self) -> Tensor:
-        return self.fam_loss.alpha
-
-    @property
-    def actor_network(self) -> TensorDictModuleBase:
-        return self.fam_loss.actor_network
 
     @property
     def functional(self) -> bool:

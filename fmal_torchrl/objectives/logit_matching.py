@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
-from torch import Tensor
 
-from fmal_torchrl.checks import real_number
 from fmal_torchrl.objectives.actor import actor_logits, device_of, require_keys
 from fmal_torchrl.objectives.attention import at_least_float32
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
@@ -35,14 +33,11 @@ class LogitMatchingLoss(StoredStateLoss):
     default_keys = _AcceptedKeys
     tensor_keys: _AcceptedKeys
     out_keys = ["loss_logits"]  # noqa: RUF012
-    alpha: Tensor
-    _schedulable_buffers = frozenset({"alpha"})
 
     def __init__(
         self, actor_network: TensorDictModuleBase, *, alpha: float = 1.0, reduction: str | None = "mean"
     ) -> None:
-        super().__init__(actor_network, reduction)
-        self.register_coeff_buffer("alpha", real_number("alpha", alpha), device=device_of(actor_network))
+        super().__init__(actor_network, alpha, reduction)
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -52,7 +47,7 @@ class LogitMatchingLoss(StoredStateLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.tensor_keys
         require_keys(tensordict, [keys.stored_logits])
-        tensordict = tensordict.to(self.alpha.device)
+        tensordict = tensordict.to(device_of(self.actor_network))
         stored = tensordict.reshape(-1)
         target = stored[keys.stored_logits].detach()
         logits = actor_logits(self.actor_network, stored, keys.logits)
@@ -61,7 +56,9 @@ class LogitMatchingLoss(StoredStateLoss):
                 f"The actor's logits have shape {list(logits.shape)} and the stored ones {list(target.shape)}. "
                 "Record the memory with an actor that has the same actions."
             )
-        error = (at_least_float32(logits) - target).square().mean(1).reshape(tensordict.shape)
+        # Actions that the network masks have a logit of minus infinity on both sides.
+        difference = (at_least_float32(logits) - target).masked_fill(target.isneginf(), 0)
+        error = difference.square().mean(1).reshape(tensordict.shape)
         weights = None
         if self.reduction == "mean" and (task := tensordict.get(keys.task, None)) is not None:
             _, task_index, task_size = task.unique(return_inverse=True, return_counts=True)

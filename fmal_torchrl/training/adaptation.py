@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fmal_torchrl.checks import real_number, whole_number
 from fmal_torchrl.frames import take
 from fmal_torchrl.memory.task_memory import TaskMemory
-from fmal_torchrl.objectives.actor import actor_features_and_logits, actor_logits, find_logits_key
+from fmal_torchrl.objectives.actor import actor_feature_maps, actor_logits, find_logits_key
 from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
 from fmal_torchrl.seeding import derive_seed
 
@@ -63,12 +63,12 @@ def adapt_policy(
 def _frozen_cnn(
     actor: TensorDictModuleBase, probe: TensorDictBase, layer: str | None
 ) -> Iterator[tuple[set[nn.Parameter], list[nn.Parameter]]]:
-    """Yields the parameters that the features depend on, frozen, and the other trainable ones."""
+    """Yields the parameters that any feature map depends on, frozen, and the other trainable ones."""
     trainable = {p: p.requires_grad for p in actor.parameters() if p.is_floating_point()}
     for parameter in trainable:
         parameter.requires_grad_(True)
-    features, _ = actor_features_and_logits(actor, probe, find_logits_key(actor), layer)
-    gradients = torch.autograd.grad(features.sum(), list(trainable), allow_unused=True)
+    maps, _ = actor_feature_maps(actor, probe, find_logits_key(actor), layer)
+    gradients = torch.autograd.grad([features.sum() for features in maps], list(trainable), allow_unused=True)
     cnn = {parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None}
     dense = [parameter for parameter, wanted in trainable.items() if wanted and parameter not in cnn]
     if not dense:

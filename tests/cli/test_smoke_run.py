@@ -101,3 +101,4 @@ def test_an_unusable_store_stops_the_run_without_showing_its_password(tmp_path, 
     with pytest.raises(SystemExit, match="MLflow cannot start a run") as stopped:
         main(["preset=smoke"])
     assert "hunter2" not in str(stopped.value)
+    assert not list(tmp_path.glob("runs/*/*"))  # The folder is free for the next try.

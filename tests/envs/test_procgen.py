@@ -87,14 +87,22 @@ def test_closing_stops_the_threads():
     def threads():
         return len(list(Path("/proc/self/task").iterdir())) - threading.active_count()
 
+    make_procgen("maze").close()  # Importing an engine starts threads of other libraries.
     before = threads()
     envs = [make_procgen("maze", num_envs=4) for _ in range(8)]
     for env in envs:
         env.close()
         env.close()
     assert threads() <= before + 1  # The last one may still be listed for a moment.
+
+
+def test_reset_opens_a_closed_environment_on_new_streams():
+    env = make_procgen("maze", num_envs=4)
+    first = env.reset()
+    env.close()
     with pytest.raises(RuntimeError, match="closed"):
-        envs[0].reset()
+        env.rand_step(first)
+    assert set(env.reset()["level"].tolist()).isdisjoint(first["level"].tolist())
 
 
 def test_bad_actions_are_refused():

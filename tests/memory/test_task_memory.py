@@ -24,7 +24,7 @@ def test_rows_and_bytes():
     assert rows["pixels"].dtype == torch.uint8
     torch.testing.assert_close(rows["logits"], actor(TensorDict(pixels=rows["pixels"] / 255))["logits"])
     assert len(rows["action"].unique()) > 1
-    assert memory.nbytes == 20 * (3 * 12 * 10 + 8 + 8 * 6 * 4 + 4 * 4 + 8 + 2 * 4)
+    assert memory.nbytes == 20 * (3 * 12 * 10 + 8 + 8 * 6 * 4 + 4 * 4 + 8 + 2 * 3 * 4)
 
 
 def test_levels_get_equal_shares_however_long_or_frequent():
@@ -109,6 +109,14 @@ def test_float_images_are_stored_as_bytes(scale, shift, tolerance):
     packed = pack_frames(states)
     assert packed["pixels"].dtype == torch.uint8
     assert (unpack_frames(packed) - states).abs().max(reduce=True) <= tolerance
+
+
+def test_each_channel_keeps_its_own_range_and_other_inputs_are_left_alone():
+    ranges = torch.tensor([0.005, 1, 1000])[:, None, None]
+    states = TensorDict(pixels=torch.rand(4, 3, 9, 9) * ranges, objects=torch.randn(4, 5, 6), batch_size=[4])
+    restored = unpack_frames(pack_frames(states))
+    assert ((restored["pixels"] - states["pixels"]).abs() <= ranges / 509).all()
+    assert restored["objects"].equal(states["objects"])
 
 
 def test_normalised_images_still_give_no_loss():

@@ -3,7 +3,7 @@ import pytest
 import torch
 from captum.attr import LayerGradientXActivation
 from torch.nn import functional as F
-from toys import ACTIONS, SHAPE, FunctionalNet, convnet, make_actor, random_states
+from toys import ACTIONS, SHAPE, FunctionalNet, PermutingNet, convnet, make_actor, random_states
 
 from fmal_torchrl import TaskMemory, attention_distance, attention_map
 from fmal_torchrl.models.networks import Agent
@@ -38,8 +38,9 @@ def test_a_convnets_maps_agree_with_captum(given, meant):
     torch.testing.assert_close(recorded_maps(make_actor(network), states, layer=given(network[0])), expected)
 
 
-def test_a_feature_map_that_no_module_returns_is_found():
-    network, states = FunctionalNet(), random_states(5)
+@pytest.mark.parametrize("kind", [FunctionalNet, PermutingNet])
+def test_a_feature_map_that_no_module_returns_is_found(kind):
+    network, states = kind(), random_states(5)
     features = network.features(states["pixels"]).detach()
     jacobians = torch.vmap(torch.func.jacrev(lambda one: network.head(one[None])[0]))(features)
     expected = (jacobians[torch.arange(5), states["action"]] * features).sum(1)

@@ -89,6 +89,9 @@ def test_settings_reach_the_right_part(loss, batch):
     terms = loss(batch.set("valid", torch.arange(8) < 3))
     assert terms["loss_fam"].shape == (64,)
     assert terms["loss_objective"].count_nonzero() == 3
+    loss.entropy_bonus, loss.p = False, 2
+    assert "loss_entropy" not in loss(batch)
+    assert loss.fam_loss.p == 2
     with pytest.raises(ValueError, match="not an accepted"):
         loss.set_keys(advantag="x")
 

@@ -2,9 +2,9 @@ import copy
 
 import pytest
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.modules import ProbabilisticActor, TanhNormal
+from torchrl.modules import GRUModule, ProbabilisticActor, TanhNormal
 from toys import NETWORKS, FunctionalNet, convnet, filled_memory, make_actor, perturb, random_states
 
 from fmal_torchrl import FeatureAttentionLoss, LogitMatchingLoss, TaskMemory
@@ -25,7 +25,8 @@ def test_fam_is_zero_until_the_network_changes_and_then_trains_the_first_convolu
     value = loss(batch)["loss_fam"]
     value.backward()
     assert value > 0.1
-    assert next(actor.parameters()).grad.abs().max() > 1e-3
+    first_convolution = getattr(actor.module[0].module, "right", None) or actor  # Of the branch that is held.
+    assert next(first_convolution.parameters()).grad.abs().max() > 1e-3
     assert (batch == untouched).all()
 
 
@@ -78,6 +79,18 @@ def test_reductions_alpha_and_state_dict(kind, key):
         assert not loss(batch)[key].requires_grad
 
 
+def test_logit_matching_ignores_actions_masked_with_minus_infinity():
+    network = convnet()
+    network.register_forward_hook(lambda _, inputs, logits: logits + torch.tensor([0, 0, 0, -torch.inf]))
+    actor, states, memory = make_actor(network), random_states(4), TaskMemory()
+    memory.add_task(actor, states.set("action", states["action"] % 3), "a")
+    network[1][-1].bias.data += 2
+    value = LogitMatchingLoss(actor)(memory[:])["loss_logits"]
+    value.backward()
+    assert value.item() == pytest.approx(3 * 2**2 / 4)
+    assert all(parameter.grad.isfinite().all() for parameter in actor.parameters())
+
+
 def test_keys_can_be_renamed():
     module = TensorDictModule(convnet(), [("camera", "front")], ["scores"])
     actor = ProbabilisticActor(module, in_keys={"logits": "scores"}, distribution_class=torch.distributions.Categorical)
@@ -104,6 +117,10 @@ def test_misuse_says_how_to_fix_it():
         FeatureAttentionLoss(make_actor())(batch)
     with pytest.raises(ValueError, match="never calls it"):
         FeatureAttentionLoss(actor, layer=network.unused)(batch)
+    with pytest.raises(ValueError, match="includes a dense layer"):
+        FeatureAttentionLoss(actor, layer=network.hidden)(batch)
+    with pytest.raises(ValueError, match="recurrent"):
+        FeatureAttentionLoss(TensorDictSequential(GRUModule(4, 4, in_key="x", out_key="pixels"), actor))
     with pytest.raises(ValueError, match="not part of the actor"):
         FeatureAttentionLoss(actor, layer=nn.Conv2d(1, 1, 1))
     with pytest.raises(ValueError, match="needs a CNN"):
@@ -114,6 +131,8 @@ def test_misuse_says_how_to_fix_it():
         FeatureAttentionLoss(network)
     with pytest.raises(ValueError, match="alpha"):
         FeatureAttentionLoss(actor, alpha=-1)
+    with pytest.raises(ValueError, match="alpha"):
+        FeatureAttentionLoss(actor).alpha = -1
     module = TensorDictModule(network, ["pixels"], ["loc", "scale"])
     with pytest.raises(ValueError, match="discretise continuous actions"):
         FeatureAttentionLoss(ProbabilisticActor(module, in_keys=["loc", "scale"], distribution_class=TanhNormal))
