@@ -87,6 +87,9 @@ class OpenAIEngine:
                 )
                 for seed in seeds
             ]
+        # A first look-up takes a lock that all games share. If the garbage collector closed a game while another
+        # was being built, that look-up would wait for ever.
+        self._close_functions = [game._c_lib.libenv_close for game in self._games]
         self._frames = np.zeros((len(seeds), 64, 64, 3), np.uint8)
 
     def reset(self, ids: Array) -> tuple[Array, Array]:

@@ -96,6 +96,16 @@ def test_closing_stops_the_threads():
     assert threads() <= before + 1  # The last one may still be listed for a moment.
 
 
+@pytest.mark.skipif(DEFAULT_ENGINE != "openai", reason="concerns OpenAI's engine")
+def test_closing_does_not_wait_for_the_lock_that_building_holds():
+    env = make_procgen("maze")
+    closer = threading.Thread(target=env.close)
+    with env._engine._games[0]._ffi._lock:
+        closer.start()
+        closer.join(10)
+        assert env.is_closed
+
+
 def test_reset_opens_a_closed_environment_on_new_streams():
     env = make_procgen("maze", num_envs=4)
     first = env.reset()
