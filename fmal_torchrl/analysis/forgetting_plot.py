@@ -38,6 +38,7 @@ def save_forgetting_plot(results: Results, title: str, path: Path) -> None:
             panel.axvline((stage + 1) * length, color="0.4", linewidth=0.8)
             if trained == task:
                 panel.axvspan(stage * length, (stage + 1) * length, color="0.92", zorder=0, label="task in training")
+        panel.margins(y=0.12)
         panel.set_title(task, loc="left", fontsize="medium")
         panel.set(ylabel="return", xlim=(0, final.step * 1.05))
         panel.spines[["top", "right"]].set_visible(False)
