@@ -96,6 +96,7 @@ def _describe_setup(experiment: Experiment) -> dict[str, str]:
     device = experiment.hardware.device
     setup = {
         "python": platform.python_version(),
+        "torch": str(torch.__version__),  # Unlike the package's metadata, this names the CUDA build.
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "precision": str(experiment.hardware.precision).removeprefix("torch."),
         "threads": str(torch.get_num_threads()),
@@ -103,7 +104,6 @@ def _describe_setup(experiment: Experiment) -> dict[str, str]:
     }
     for package in (
         "fmal-torchrl",
-        "torch",
         "torchrl",
         "tensordict",
         "numpy",

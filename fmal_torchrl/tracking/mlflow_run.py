@@ -99,7 +99,7 @@ class MlflowRun:
     def _find_or_create(self, name: str) -> str:
         if experiment := self._client.get_experiment_by_name(name):
             return experiment.experiment_id
-        # Without the tag, the UI opens the experiment in its view for language models.
+        # The tag tells MLflow that this is model training, not work on language models.
         return self._client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
 
     def _write(self) -> None:
