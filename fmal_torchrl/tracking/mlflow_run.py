@@ -103,6 +103,7 @@ class MlflowRun:
         return self._client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
 
     def _write(self) -> None:
-        pending, self._pending = self._pending, []
-        self._client.log_batch(self.run_id, metrics=pending)
+        # Cleared only afterwards, so that Ctrl-C during the write loses nothing. MLflow skips exact repeats.
+        self._client.log_batch(self.run_id, metrics=self._pending)
+        self._pending = []
         self._written_at = time.monotonic()

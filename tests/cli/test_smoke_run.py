@@ -95,6 +95,25 @@ def test_a_failed_run_is_marked_failed(tmp_path, monkeypatch):
     assert only_run(tmp_path / "mlflow.db")[1].info.status == "FAILED"
 
 
+@pytest.mark.parametrize("written", [False, True])
+def test_an_interrupted_write_neither_loses_nor_repeats_points(tmp_path, monkeypatch, written):
+    monkeypatch.chdir(tmp_path)
+    log_batch = MlflowClient.log_batch
+
+    def interrupted(*args, **kwargs):
+        monkeypatch.setattr(MlflowClient, "log_batch", log_batch)
+        if written:
+            log_batch(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(MlflowClient, "log_batch", interrupted)
+    monkeypatch.setattr("fmal_torchrl.tracking.mlflow_run._SECONDS_BETWEEN_WRITES", -1)
+    with pytest.raises(KeyboardInterrupt), MlflowRun("fmal", "stopped") as tracker:
+        tracker.log_metrics(3, {"score": 1.5})
+    client, _ = only_run(tmp_path / "mlflow.db")
+    assert [(point.step, point.value) for point in client.get_metric_history(tracker.run_id, "score")] == [(3, 1.5)]
+
+
 def test_an_unusable_store_stops_the_run_without_showing_its_password(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://me:hunter2@localhost/db")
