@@ -1,13 +1,12 @@
 """Every option of a run. The defaults are those of ``preset=paper``."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 from fmal_torchrl.checks import choice, real_number, whole_number
-from fmal_torchrl.memory.task_memory import DEFAULT_PER_TASK
-from fmal_torchrl.objectives.feature_attention import DEFAULT_ALPHA
+from fmal_torchrl.objectives import ewc, feature_attention, feature_matching
 
 
 def option(default: Any, meaning: str, *, low: float = 0, high: float = math.inf, choices: Any = ()) -> Any:
@@ -26,6 +25,7 @@ class PPOConfig:
     minibatches: int = option(8, "Optimiser steps per pass.", low=1)
     lr: float = option(5e-4, "Adam's learning rate.", high=1)
     gamma: float = option(0.999, "Discount.", high=1)
+    reward_gamma: float = option(0.99, "Discount of the return whose deviation scales the rewards.", high=1)
     gae_lambda: float = option(0.95, "GAE's lambda.", high=1)
     clip: float = option(0.2, "Clipping range of the policy and the value.", low=1e-6, high=0.999)
     entropy_coeff: float = option(0.01, "Weight of the entropy bonus.")
@@ -38,17 +38,47 @@ class PPOConfig:
 
 
 @dataclass
-class FAMConfig:
-    alpha: float = option(DEFAULT_ALPHA, "Weight of the FAM loss; 0 leaves logit matching alone.")
-    p: float = option(1.0, "Norm of the distance between maps.", low=1)
-    batch_size: int = option(64, "Stored states replayed per optimiser step.", low=1)
+class MemoryConfig:
+    budget: int = option(128_000_000, "Bytes that a method may keep of all tasks together, as in 50MB.", low=1)
+    episodes: int = option(512, "Least number of episodes that a task's states are drawn from.", low=1)
+    batch_size: int = option(64, "Stored states replayed per optimiser step and term.", low=1)
 
 
 @dataclass
-class MemoryConfig:
-    per_task: int = option(DEFAULT_PER_TASK, "States kept of each task, at 12.6 kB each.", low=1)
-    total: int = option(0, "If not 0, states that all tasks share, in place of per_task.")
-    episodes: int = option(512, "Least number of episodes that a task's states are drawn from.", low=1)
+class FAMConfig:
+    alpha: float = option(feature_attention.DEFAULT_ALPHA, "Weight of the FAM loss.")
+    p: float = option(1.0, "Norm of the distance between maps.", low=1)
+
+
+@dataclass
+class FMConfig:
+    alpha: float = option(feature_matching.DEFAULT_ALPHA, "Weight of the feature-matching loss.")
+    p: float = option(1.0, "Norm of the distance between features.", low=1)
+
+
+@dataclass
+class DistillConfig:
+    alpha: float = option(0.1, "Weight of the KL divergence from the stored policy.")
+
+
+@dataclass
+class DERConfig:
+    alpha: float = option(0.1, "Weight of the mean squared error to the stored logits.")
+
+
+@dataclass
+class CLEARConfig:
+    unroll: int = option(20, "Transitions of a stored unroll.", low=1)
+    replay_ratio: float = option(1.0, "Replayed transitions per new one in an optimiser step.", low=1e-6, high=16)
+    policy_cloning: float = option(0.01, "Weight of the KL divergence from the stored policy.")
+    value_cloning: float = option(0.005, "Weight of the squared difference to the stored value.")
+
+
+@dataclass
+class EWCConfig:
+    alpha: float = option(ewc.DEFAULT_ALPHA, "Weight of half the Fisher-weighted squared change in the weights.")
+    samples: int = option(1024, "States that a task's Fisher is averaged over.", low=1, high=100_000)
+    decay: float = option(0.99, "For online_ewc, the factor on older Fishers at each task.", high=1)
 
 
 @dataclass
@@ -67,9 +97,15 @@ class EvalConfig:
 
 
 @dataclass
+class AnalysisConfig:
+    states: int = option(64, "States per task and set of levels to analyse; 0 draws only the returns.", high=1024)
+    clip_steps: int = option(150, "Length of each task's clip; 0 for none.", high=5000)
+
+
+@dataclass
 class RunConfig:
     preset: str = option("paper", "The settings to start from.")
-    method: str = option("fmal", "The continual-learning method.", choices=("fmal", "finetune"))
+    method: str = option("fmal", "One of the methods below, several joined by +, or your own as file.py:Class.")
     seed: int = option(0, "Decides the weights, levels and actions.", high=2**32 - 1)
     tasks: list[Any] = option(
         ["starpilot", "bossfight", "coinrun", "bigfish", "plunder"],
@@ -85,8 +121,11 @@ class RunConfig:
     steps_per_task: int = option(25_000_000, "Environment steps per task, rounded up to whole rollouts.", low=1)
     fresh_outputs: bool = option(True, "Redraw the policy and value layers when the game changes; not in the paper.")
     network: str = option("impala", "The CNN.", choices=("impala", "small"))
-    out: str = option("", "A new or empty folder for the results; by default a new one under runs/.")
+    out: str = option("", "The run's folder; by default a new one under runs/. A run that is there resumes.")
+    continue_from: str = option("", "A finished run whose tasks begin this one's, or a folder of runs with one.")
+    checkpoint_minutes: float = option(3.0, "The longest time between checkpoints.")
     experiment: str = option("fmal", "The MLflow experiment.")
+    parent_run: str = option("", "The ID of an MLflow run to nest this one under; a sweep sets it.")
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = option(
         "auto",
@@ -96,21 +135,21 @@ class RunConfig:
     threads: int = option(0, "CPU threads; 0 leaves torch's choice.", high=1024)
     engine: str = option("auto", "The build of Procgen.", choices=("auto", "envpool", "openai"))
     ppo: PPOConfig = field(default_factory=PPOConfig)
-    fam: FAMConfig = field(default_factory=FAMConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
+    fam: FAMConfig = field(default_factory=FAMConfig)
+    fm: FMConfig = field(default_factory=FMConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
+    der: DERConfig = field(default_factory=DERConfig)
+    clear: CLEARConfig = field(default_factory=CLEARConfig)
+    ewc: EWCConfig = field(default_factory=EWCConfig)
     adapt: AdaptConfig = field(default_factory=AdaptConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    analysis: AnalysisConfig = field(default_factory=AnalysisConfig)
+    custom: dict[str, Any] = field(default_factory=dict)  # The options of a user's own method.
 
     def check(self) -> None:
         """Refuse impossible values, and bring words to lower case."""
-        for key, spec, owner in options(self):
-            value, bounds = getattr(owner, spec.name), (spec.metadata["low"], spec.metadata["high"])
-            if spec.metadata["choices"]:
-                setattr(owner, spec.name, choice(key, value, spec.metadata["choices"]))
-            elif spec.type is int:
-                setattr(owner, spec.name, whole_number(key, value, *bounds))
-            elif spec.type is float:
-                real_number(key, value, *bounds)
+        check_options(self)
         if 2 * self.ppo.minibatches > self.ppo.rollout_size:
             raise ValueError(
                 f"ppo.minibatches must be at most {self.ppo.rollout_size // 2}, half of ppo.num_envs x "
@@ -122,15 +161,54 @@ class RunConfig:
         return -(-self.steps_per_task // self.ppo.rollout_size)
 
 
+# The options that tell variants of a method apart, where the others make up the protocol or the setup.
+METHOD_SECTIONS = ("memory", "fam", "fm", "distill", "der", "clear", "ewc", "adapt", "custom")
+
+
+@dataclass
+class SlurmConfig:
+    partition: str = option("", "The partition; by default the cluster's own.")
+    minutes: int = option(1440, "The time limit, after which a run is requeued and resumes.", low=3)
+    cpus: int = option(4, "CPUs per run.", low=1)
+    gpus: int = option(0, "GPUs per run.", high=1)
+    memory_gb: int = option(16, "RAM per run.", low=1)
+    flags: str = option("", "More flags for sbatch, as in '--account=lab --qos=long'.")
+
+
+@dataclass
+class LaunchConfig:
+    launcher: str = option("local", "Where a sweep's runs go.", choices=("local", "slurm"))
+    jobs: int = option(0, "Runs at a time; 0 is one per GPU, or as many as cores and RAM allow, or all on Slurm.")
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
+
+
 def options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
     """Each option's dotted name, its field, and the dataclass that holds its value."""
     for spec in fields(config):
         if is_dataclass(value := getattr(config, spec.name)):
             yield from options(value, f"{prefix}{spec.name}.")
-        else:
+        elif spec.metadata:
             yield prefix + spec.name, spec, config
+
+
+def check_options(config: Any) -> None:
+    for key, spec, owner in options(config):
+        value, bounds = getattr(owner, spec.name), (spec.metadata["low"], spec.metadata["high"])
+        if spec.metadata["choices"]:
+            setattr(owner, spec.name, choice(key, value, spec.metadata["choices"]))
+        elif spec.type is int:
+            setattr(owner, spec.name, whole_number(key, value, *bounds))
+        elif spec.type is float:
+            real_number(key, value, *bounds)
 
 
 def flatten(config: RunConfig) -> dict[str, Any]:
     """The values of all options by dotted name."""
-    return {key: getattr(owner, spec.name) for key, spec, owner in options(config)}
+    values = {key: getattr(owner, spec.name) for key, spec, owner in options(config)}
+    return values | {f"custom.{name}": value for name, value in config.custom.items()}
+
+
+def from_dict(kind: Any, values: Mapping[str, Any]) -> Any:
+    """Undo ``asdict``. Options that ``values`` lacks take their defaults."""
+    sections = {spec.name: spec.type for spec in fields(kind) if is_dataclass(spec.type)}
+    return kind(**{key: from_dict(sections[key], item) if key in sections else item for key, item in values.items()})

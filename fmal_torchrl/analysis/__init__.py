@@ -1,1 +1,1 @@
-"""Figures and tables of results."""
+"""Metrics as pure functions, and the figures of one run."""

@@ -1,18 +1,21 @@
 """The text of ``fmal-train --help``."""
 
 import textwrap
+from dataclasses import Field
 from typing import Any
 
 from fmal_torchrl.cli.overrides import load_config
 from fmal_torchrl.cli.presets import DEFAULT_PRESET, PRESETS
-from fmal_torchrl.config import flatten, options
+from fmal_torchrl.config import LaunchConfig, flatten, options
 from fmal_torchrl.envs.games import GAMES
+from fmal_torchrl.methods.names import METHODS
 
 _INTRODUCTION = """\
 Train one agent on a sequence of Procgen tasks, and log the run to MLflow.
 
-Usage: fmal-train [KEY=VALUE ...]
+Usage: fmal-train [-m] [config=FILE.yaml] [KEY=VALUE ...]
        fmal-train preset=paper method=fmal seed=1 'tasks=[starpilot,coinrun]' steps_per_task=1e6 out=runs/a
+       fmal-train -m method=finetune,fmal seed=0,1,2 out=runs/sweep
 """
 
 
@@ -30,11 +33,19 @@ def help_text() -> str:
             presets_by_value.setdefault(_typed(values[name][key]), []).append(name)
         default = _typed(values[DEFAULT_PRESET][key])
         others = [f"{', '.join(names)}: {value}" for value, names in presets_by_value.items() if value != default]
-        choices = f" One of: {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
-        lines += [f"  {key}={default}", _indented(spec.metadata["meaning"] + choices)]
+        lines += _explained(key, spec, default)
         if others and key != "preset":
             lines.append(_indented(f"({'; '.join(others)})"))
-    return "\n".join([*lines, "", "Games:", _indented(", ".join(GAMES))])
+    lines += ["", "With -m, every combination of the values given with commas or as range(a,b) is run:"]
+    for key, spec, owner in options(LaunchConfig()):
+        lines += _explained(key, spec, _typed(getattr(owner, spec.name)))
+    lines += ["", "Methods:", _indented(", ".join(METHODS)), "", "Games:", _indented(", ".join(GAMES))]
+    return "\n".join(lines)
+
+
+def _explained(key: str, spec: Field[Any], default: str) -> list[str]:
+    choices = f" One of: {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
+    return [f"  {key}={default}", _indented(spec.metadata["meaning"] + choices)]
 
 
 def _typed(value: Any) -> str:

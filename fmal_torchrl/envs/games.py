@@ -69,6 +69,15 @@ class Task:
             return range(_EXPLORATION_LEVELS[self.game], _EXPLORATION_LEVELS[self.game] + 1)
         return range(self.start_level, self.start_level + self.num_levels if self.num_levels else LEVEL_LIMIT)
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.game}_{self.mode}_{self.levels.start}-{self.levels[-1]}"
+
+    @property
+    def description(self) -> str:
+        last = " on" if self.levels.stop == LEVEL_LIMIT else f"-{self.levels[-1]}"
+        return f"{self.game} ({self.mode}, levels {self.levels.start}{last})"
+
     def unseen(self, trained: Iterable["Task"]) -> "Task":
         """This game on the widest range of levels that none of ``trained`` is confined to.
 

@@ -14,13 +14,13 @@ class ScaleReward(Transform):
     Put ``RewardSum()`` before it, so that episode returns stay raw.
 
     Args:
-        gamma: the discount of the training algorithm.
+        gamma: the discount of that return. OpenAI's PPO uses 0.99 here, though it learns with 0.999.
         clip: the largest magnitude of a scaled reward.
     """
 
     moments: Tensor
 
-    def __init__(self, gamma: float = 0.999, clip: float = 10.0) -> None:
+    def __init__(self, gamma: float = 0.99, clip: float = 10.0) -> None:
         super().__init__(in_keys=["reward"], out_keys=["reward"])
         self.gamma = real_number("gamma", gamma, 0, 1)
         self.clip = real_number("clip", clip)

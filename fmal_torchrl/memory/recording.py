@@ -10,8 +10,8 @@ from torchrl.envs import EnvBase
 
 from fmal_torchrl.episodes import play_round
 from fmal_torchrl.frames import channels_last, pack_frames, take_rows
-from fmal_torchrl.objectives.actor import actor_attention, find_logits_key
-from fmal_torchrl.objectives.attention import action_indices, at_least_float32
+from fmal_torchrl.objectives.actor import actor_feature_maps, find_logits_key
+from fmal_torchrl.objectives.attention import action_indices, at_least_float32, attention_map, direction
 
 # An episode offers this many times its share of states, to make up for short episodes and rare levels.
 _SURPLUS = 4
@@ -27,33 +27,50 @@ def draw_states(policy: TensorDictModuleBase, env: EnvBase, count: int, episodes
     num_envs = env.batch_size.numel()
     rounds = math.ceil(episodes / num_envs)
     per_episode = math.ceil(_SURPLUS * count / (rounds * num_envs))
-    drawn: list[TensorDictBase] = []
-    while len(drawn) < rounds or sum(map(len, drawn)) < count:
-        candidates = _draw_round(policy, env, per_episode)
-        candidates["episode"] += len(drawn) * num_envs
-        drawn.append(candidates)
-    candidates = TensorDict.cat(drawn)
+    reservoirs: list[TensorDictBase] = []
+    offers: list[TensorDictBase] = []
+    while len(offers) < rounds or sum(map(len, offers)) < count:
+        reservoir, offer = _draw_round(policy, env, per_episode)
+        offer["episode"] += len(offers) * num_envs
+        offer["round"] = torch.full(offer.shape, len(offers))
+        reservoirs.append(reservoir)
+        offers.append(offer)
+    candidates = TensorDict.cat(offers)
     order = torch.randperm(len(candidates))
     for group in ("episode", "level"):
         order = order[_turn_in_group(candidates[group][order]).argsort(stable=True)]
-    return take_rows(candidates["state"], order[:count])
+    chosen = candidates[order[:count]]
+    # Only the chosen states are copied, so that recording needs little more room than the reservoirs.
+    states = reservoirs[0].new_zeros(count).apply(channels_last)
+    for index, reservoir in enumerate(reservoirs):
+        here = (chosen["round"] == index).nonzero().squeeze(1)
+        states[here] = take_rows(reservoir, chosen["row"][here])
+    return states
 
 
-def annotate(policy: TensorDictModuleBase, states: TensorDictBase, layer: str | None) -> TensorDictBase:
+def annotate(
+    policy: TensorDictModuleBase, states: TensorDictBase, layer: str | None, *, features: bool = False
+) -> TensorDictBase:
     """Pack a flat batch of states as uint8, with the policy's logits and map on each packed state."""
     logits_key = find_logits_key(policy)
     chunks = []
     for chunk in pack_frames(states).split(_CHUNK):
         with torch.no_grad():
-            maps, logits = actor_attention(policy, chunk, chunk["action"], logits_key, layer)
-        action = action_indices(chunk["action"], logits)
-        notes = {"action": action, "attention_map": maps, "logits": at_least_float32(logits.detach())}
+            maps, logits = actor_feature_maps(policy, chunk, logits_key, layer)
+            action = action_indices(chunk["action"].to(logits.device), logits)
+            notes = {
+                "action": action,
+                "attention_map": attention_map(maps[-1], logits, action),
+                "logits": at_least_float32(logits.detach()),
+            }
+            if features:  # Eq. 6 needs only the direction, for which float16 has range and digits enough.
+                notes["features"] = direction(maps[-1])[0].reshape(maps[-1].shape).half()
         chunks.append(chunk.copy().update({key: values.cpu() for key, values in notes.items()}))
     return TensorDict.cat(chunks)
 
 
-def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) -> TensorDictBase:
-    """Keep a uniform reservoir of each episode's steps, so that long episodes need no more room."""
+def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) -> tuple[TensorDictBase, TensorDictBase]:
+    """A uniform reservoir of each episode's steps, and the row, episode and level of each state in it."""
     num_envs = env.batch_size.numel()
     filled = torch.zeros(num_envs * per_episode, dtype=torch.bool)
     reservoir = TensorDict(batch_size=filled.shape)
@@ -75,7 +92,7 @@ def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) ->
     play_round(policy, env, offer)
     rows = filled.nonzero().squeeze(1)
     episode = rows // per_episode
-    return TensorDict(state=take_rows(reservoir, rows), episode=episode, level=level[episode], batch_size=rows.shape)
+    return reservoir, TensorDict(row=rows, episode=episode, level=level[episode], batch_size=rows.shape)
 
 
 def _turn_in_group(groups: Tensor) -> Tensor:

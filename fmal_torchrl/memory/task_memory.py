@@ -33,10 +33,13 @@ class TaskMemory(TensorDictReplayBuffer):
     Args:
         per_task: the number of states kept of each task; 2048 if neither budget is given.
         total: instead, a number of states that all tasks share equally.
+        features: also keep ``features``, the CNN's output scaled to unit norm, for :class:`FeatureMatchingLoss`.
         seed: decides the actions played in recording, the states kept and the samples drawn.
     """
 
-    def __init__(self, per_task: int | None = None, *, total: int | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, per_task: int | None = None, *, total: int | None = None, features: bool = False, seed: int = 0
+    ) -> None:
         if per_task is not None and total is not None:
             raise ValueError("Give one budget: per_task or total, not both.")
         super().__init__(storage=LazyTensorStorage(1))
@@ -45,6 +48,7 @@ class TaskMemory(TensorDictReplayBuffer):
         self.per_task = per_task
         self.total = None if total is None else whole_number("total", total)
         self.seed = whole_number("seed", seed, low=0)
+        self.features = features
         self.layer: str | None = None
         self._rows = TensorDict(batch_size=[0])
         self._sizes: dict[TaskName, int] = {}
@@ -114,7 +118,8 @@ class TaskMemory(TensorDictReplayBuffer):
         require_keys(states, [*policy.in_keys, "action"])
         if not 0 < states.numel() <= share:
             raise ValueError(f"A task must have 1 to {share} states under this budget, not {states.numel()}.")
-        rows = annotate(policy, states.select(*policy.in_keys, "action").reshape(-1).detach().cpu(), layer)
+        states = states.select(*policy.in_keys, "action").reshape(-1).detach().cpu()
+        rows = annotate(policy, states, layer, features=self.features)
         kept = _split_by_task(self._rows, self._sizes)
         if kept and _layout(rows) != _layout(self._rows.exclude("task")):
             raise ValueError(
@@ -169,6 +174,7 @@ class TaskMemory(TensorDictReplayBuffer):
             "sizes": [[task, size] for task, size in self._sizes.items()],
             "per_task": self.per_task,
             "total": self.total,
+            "features": self.features,
             "seed": self.seed,
             "layer": self.layer,
         }
@@ -179,6 +185,7 @@ class TaskMemory(TensorDictReplayBuffer):
         rows = TensorDict(tensors, [sum(sizes.values())]).unflatten_keys("/")
         self._hold(_split_by_task(rows, sizes))
         self.per_task, self.total = state_dict["per_task"], state_dict["total"]
+        self.features = state_dict.get("features", False)
         self.seed, self.layer = state_dict["seed"], state_dict["layer"]
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,6 +1,5 @@
 """Each method is a choice of what to add to PPO's loss, what to keep of a task, and what to deliver."""
 
-from fmal_torchrl.methods.finetune import Finetune
-from fmal_torchrl.methods.fmal import FMAL
+from fmal_torchrl.methods.base import MakeEnv, Method, Run
 
-METHODS: dict[str, type[Finetune]] = {"fmal": FMAL, "finetune": Finetune}
+__all__ = ["MakeEnv", "Method", "Run"]

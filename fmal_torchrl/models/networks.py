@@ -120,9 +120,9 @@ class Agent(nn.Module):
         return self.value_output(self.hidden(self.cnn(pixels)))
 
     def collecting_policy(self) -> TensorDictSequential:
-        """Acts, and records only what PPO needs."""
+        """Acts, and records only what the losses need."""
         return TensorDictSequential(
-            self.actor(), self.critic(), selected_out_keys=["action", "action_log_prob", "state_value"]
+            self.actor(), self.critic(), selected_out_keys=["action", "action_log_prob", "logits", "state_value"]
         )
 
 

@@ -1,4 +1,4 @@
-"""Saving and loading the recipe's actor."""
+"""Saving and loading the recipe's networks."""
 
 import os
 from pathlib import Path
@@ -14,26 +14,44 @@ from fmal_torchrl.seeding import private_random_stream
 FORMAT_VERSION = 1
 
 
-def save_policy(actor: nn.Module, network: str, path: Path) -> None:
-    """Write an :meth:`Agent.actor`, or an adapted copy of one."""
-    tensors = _stable_names(actor).state_dict()
-    write_tensors(path, "policy", FORMAT_VERSION, tensors, network=network)
+def save_policy(module: nn.Module, network: str, path: Path) -> None:
+    """Write an :class:`Agent`, its actor, or an adapted copy of that."""
+    write_tensors(path, "policy", FORMAT_VERSION, _stable_names(module).state_dict(), network=network)
+
+
+def stage_file(out: Path, tasks_trained: int) -> Path:
+    """Where a run keeps its unadapted network from after that many tasks."""
+    return out / f"stages/{tasks_trained}.safetensors"
+
+
+def delivered_file(out: Path, task: str) -> Path:
+    """The task's own policy if the run delivered one for it, and otherwise ``out``."""
+    own = out / f"policies/{task}.safetensors"
+    return own if own.exists() else out
+
+
+def load_agent(path: Path, precision: torch.dtype = torch.float32) -> Agent:
+    """The network in a policy file. Its value layer is untrained unless a whole agent was saved."""
+    if (path / "policies").is_dir():
+        files = ", ".join(str(file) for file in sorted((path / "policies").glob("*.safetensors")))
+        raise ValueError(f"The run in {path} delivered one policy per task. Name one of: {files}.")
+    tensors, details = read_tensors(path, "policy", FORMAT_VERSION)
+    with private_random_stream(0):
+        agent = Agent(details["network"], precision)
+    agent.load_state_dict(agent.value_output.state_dict(prefix="value_output.") | tensors)
+    return agent
 
 
 def load_policy(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> ProbabilisticActor:
-    """The actor that a run delivered, from the run's folder or its ``policy.safetensors``.
+    """The actor that a run delivered, from the run's folder, or the one in any policy file.
 
     It reads uint8 ``pixels`` and writes ``logits`` and a sampled ``action``, in float32.
     """
-    tensors, details = read_tensors(Path(path), "policy", FORMAT_VERSION)
-    with private_random_stream(0):
-        actor = Agent(details["network"]).actor()
-    _stable_names(actor).load_state_dict(tensors)
-    return actor.to(device)
+    return load_agent(Path(path)).actor().to(device)
 
 
-def _stable_names(actor: nn.Module) -> nn.Module:
-    """The actor's layers under names that do not depend on how TorchRL nests its modules."""
-    (cnn,) = (module for module in actor.modules() if isinstance(module, Cnn))
-    hidden, policy_output = (module for module in actor.modules() if isinstance(module, nn.Linear))
-    return nn.ModuleDict({"cnn": cnn, "hidden": hidden, "policy_output": policy_output})
+def _stable_names(module: nn.Module) -> nn.Module:
+    """The layers under the names that an agent gives them, however TorchRL nests its modules."""
+    (cnn,) = (part for part in module.modules() if isinstance(part, Cnn))
+    dense = [part for part in module.modules() if isinstance(part, nn.Linear)]
+    return nn.ModuleDict({"cnn": cnn} | dict(zip(("hidden", "policy_output", "value_output"), dense, strict=False)))

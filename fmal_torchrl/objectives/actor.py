@@ -47,12 +47,16 @@ def refuse_recurrent(actor: TensorDictModuleBase) -> None:
         )
 
 
-def require_keys(batch: TensorDictBase, keys: Iterable[NestedKey]) -> None:
+def require_keys(
+    batch: TensorDictBase,
+    keys: Iterable[NestedKey],
+    remedy: str = "Pass a sample of a TaskMemory recorded with this actor",
+) -> None:
     for key in keys:
         if batch.get(key, None) is None:
             raise KeyError(
-                f"The batch has no {key!r}; it has {list(batch.keys(True, True))}. Pass a sample of a TaskMemory "
-                "recorded with this actor, or name your own entries with set_keys()."
+                f"The batch has no {key!r}; it has {list(batch.keys(True, True))}. {remedy}, or name your own "
+                "entries with set_keys()."
             )
 
 
@@ -73,24 +77,27 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             object.__setattr__(part, "training", True)
 
 
-def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey) -> Tensor:
-    """The actor's logits ``[B, n]`` on a flat batch of stored states, which is left untouched."""
+def actor_outputs(actor: TensorDictModuleBase, states: TensorDictBase) -> TensorDictBase:
+    """All that the actor writes before it draws an action, on a flat batch that is left untouched."""
     require_keys(states, actor.in_keys)
     weights = next(actor.parameters())
     device = weights.device
     inputs = unpack_frames(states.to(device), weights.dtype).select(*actor.in_keys)
     if all(parameter.is_contiguous() for parameter in actor.parameters()):
-        inputs = inputs.apply(
-            Tensor.contiguous
-        )  # A network that did not ask for channels-last may flatten with view().
+        # A network that did not ask for channels-last may flatten with view().
+        inputs = inputs.apply(Tensor.contiguous)
     # The caller's autocast is set aside: it would make a state's result depend on who asks for it.
     with (
         evaluating(actor),
         torch.autocast(device.type, enabled=False),
         set_exploration_type(ExplorationType.DETERMINISTIC),
     ):
-        outputs = getattr(actor, "get_dist_params", actor)(inputs)
-    logits = outputs.get(logits_key, None)
+        return getattr(actor, "get_dist_params", actor)(inputs)
+
+
+def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey) -> Tensor:
+    """The actor's logits ``[B, n]`` on a flat batch of stored states."""
+    logits = actor_outputs(actor, states).get(logits_key, None)
     if logits is None:
         raise KeyError(
             f"The actor wrote no {logits_key!r}; it wrote {actor.out_keys}. Have it write raw logits under that "

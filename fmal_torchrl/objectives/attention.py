@@ -52,8 +52,8 @@ def attention_distance(current: Tensor, stored: Tensor, p: float = 1) -> Tensor:
         )
     if not p >= 1:
         raise ValueError(f"p must be at least 1 to give a norm, not {p!r}.")
-    current, current_is_blank = _direction(current)
-    stored, stored_is_blank = _direction(stored)
+    current, current_is_blank = direction(current)
+    stored, stored_is_blank = direction(stored)
     distance = torch.linalg.vector_norm(current - stored, ord=p, dim=1)
     return torch.where(current_is_blank | stored_is_blank, distance.detach(), distance)
 
@@ -74,7 +74,8 @@ def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def _direction(maps: Tensor) -> tuple[Tensor, Tensor]:
+def direction(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Each map flattened and scaled to unit L2 norm, and whether it is all zero."""
     flat = at_least_float32(maps).flatten(1)
     norm = torch.linalg.vector_norm(flat, dim=1, keepdim=True)
     blank = norm == 0

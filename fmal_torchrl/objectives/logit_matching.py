@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
+from torch import Tensor
 
 from fmal_torchrl.objectives.actor import actor_logits, device_of, require_keys
 from fmal_torchrl.objectives.attention import at_least_float32
@@ -11,7 +12,7 @@ from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
 
 class LogitMatchingLoss(StoredStateLoss):
-    """The mean squared error between an actor's logits and stored ones (Eq. 8).
+    """The mean squared error between an actor's logits and stored ones: Eq. 8, and DER's term.
 
     Returns ``loss_logits``, already weighted by ``alpha``. With ``reduction="mean"`` each task in the
     batch has the same weight, whatever its number of states; a batch without ``task`` is one task.
@@ -56,11 +57,13 @@ class LogitMatchingLoss(StoredStateLoss):
                 f"The actor's logits have shape {list(logits.shape)} and the stored ones {list(target.shape)}. "
                 "Record the memory with an actor that has the same actions."
             )
-        # Actions that the network masks have a logit of minus infinity on both sides.
-        difference = (at_least_float32(logits) - target).masked_fill(target.isneginf(), 0)
-        error = difference.square().mean(1).reshape(tensordict.shape)
+        error = self._error(at_least_float32(logits), target).reshape(tensordict.shape)
         weights = None
         if self.reduction == "mean" and (task := tensordict.get(keys.task, None)) is not None:
             _, task_index, task_size = task.unique(return_inverse=True, return_counts=True)
             weights = 1 / task_size[task_index].reshape(error.shape).to(error.dtype)
-        return TensorDict(loss_logits=self.alpha * self._reduce_loss(error, tensordict, weights=weights))
+        return TensorDict({self.out_keys[0]: self.alpha * self._reduce_loss(error, tensordict, weights=weights)})
+
+    def _error(self, logits: Tensor, stored_logits: Tensor) -> Tensor:
+        # Actions that the network masks have a logit of minus infinity on both sides.
+        return (logits - stored_logits).masked_fill(stored_logits.isneginf(), 0).square().mean(1)

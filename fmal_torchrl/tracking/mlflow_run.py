@@ -1,75 +1,90 @@
-"""One run in MLflow."""
+"""One run in MLflow, fed in the background from the run's journal."""
 
-import os
-import shlex
-import shutil
+import itertools
+import secrets
 import sys
-import time
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
-from urllib.parse import urlsplit
 
-from filelock import FileLock
-
+from fmal_torchrl.files import read_json, write_json
+from fmal_torchrl.tracking.journal import Journal
+from fmal_torchrl.tracking.store import Store, TrackingError
 from fmal_torchrl.training.results import Evaluation
 
+FORMAT_VERSION = 1
 _LONGEST_PARAM = 6000
+_LINES_PER_WRITE = 500
 _SECONDS_BETWEEN_WRITES = 5
+_SECONDS_TO_FINISH = 120
+_SECONDS_TO_STOP = 10
 
 
-class TrackingError(Exception):
-    """The tracking store cannot take a run."""
+def is_fully_logged(out: Path) -> bool:
+    """Whether MLflow has received all of the finished run in ``out``."""
+    return (out / "tracking.json").exists() and read_json(out / "tracking.json", FORMAT_VERSION)["fully_logged"]
 
 
 class MlflowRun:
-    """Logs to ``MLFLOW_TRACKING_URI``, or to ``mlflow.db`` in the working folder.
+    """The MLflow run of the folder ``out``: the one that it already has, or a new one.
 
-    As a context manager it ends the run as finished, failed or killed.
+    Use it as a context manager, which ends the run as finished, failed or killed. Inside, nothing waits for MLflow.
     """
 
-    def __init__(self, experiment: str, name: str) -> None:
-        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Read at import.
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
-        import mlflow
-
-        self._entities = mlflow.entities
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').resolve()}"
-        self._pending: list[Any] = []
-        self._written_at = time.monotonic()
-        database = self._uri.removeprefix("sqlite:///")
-        try:
-            # Processes that create one SQLite store at the same moment leave it broken.
-            with FileLock(f"{database}.lock") if database != self._uri else nullcontext():
-                self._client = mlflow.MlflowClient(self._uri)
-                self._experiment_id = self._find_or_create(experiment)
-            self.run_id: str = self._client.create_run(self._experiment_id, run_name=name).info.run_id
-        except Exception as error:
-            reason = str(error).replace(urlsplit(self._uri).password or "\0", "***")
-            raise TrackingError(f"MLflow cannot start a run at {self._public_uri}: {reason}") from None
+    def __init__(self, store: Store, out: Path, name: str, parent: str = "") -> None:
+        self._store, self._out = store, out
+        self._journal = Journal(out)
+        # The key is on disk before the run exists, so a kill in between cannot lead to a second run.
+        if not (out / "tracking.json").exists():
+            write_json(out / "tracking.json", FORMAT_VERSION, {"key": secrets.token_hex(16), "fully_logged": False})
+        self._key = f"{int(read_json(out / 'tracking.json', FORMAT_VERSION)['key'], 16):032x}"
+        with store.explaining_errors():
+            tags = {"fmal.key": self._key} | ({"mlflow.parentRunId": parent} if parent else {})
+            run = next(store.runs(f"tags.`fmal.key` = '{self._key}'"), None)
+            run = run or store.client.create_run(store.experiment_id, run_name=name, tags=tags)
+            self.run_id: str = run.info.run_id
+            self._known_params = set(run.data.params)
+            self._sent_steps = {
+                key: max(point.step for point in store.client.get_metric_history(self.run_id, key))
+                for key in run.data.metrics
+            }
+        self._sent_bytes = 0
+        self._files: list[Path] = []
+        self._status = "RUNNING"
+        self._ending, self._all_sent = threading.Event(), False
+        self._sender = threading.Thread(target=self._keep_sending, daemon=True)
 
     def __enter__(self) -> "MlflowRun":
+        with self._store.explaining_errors():
+            self._store.client.update_run(self.run_id, status="RUNNING")
+        self._sender.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        status = "FINISHED" if error is None else "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
-        self._write()
-        self._client.set_terminated(self.run_id, status)
+        self._status = "FINISHED" if error is None else "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+        self._ending.set()
+        self._sender.join(_SECONDS_TO_FINISH if error is None else _SECONDS_TO_STOP)
+        if not self._all_sent:
+            print(f"MLflow lacks the end of this run. It is safe in {self._out}: repeat the command.", file=sys.stderr)
+        if error is None:
+            write_json(self._out / "tracking.json", FORMAT_VERSION, {"key": self._key, "fully_logged": self._all_sent})
 
-    def log_params(self, params: dict[str, Any]) -> None:
-        entries = [self._entities.Param(key, str(value)[:_LONGEST_PARAM]) for key, value in params.items()]
-        self._client.log_batch(self.run_id, params=entries)
+    def log_params(self, params: Mapping[str, Any]) -> None:
+        """MLflow cannot change a parameter, so a resumed run keeps those that it began with."""
+        new = {key: str(value)[:_LONGEST_PARAM] for key, value in params.items() if key not in self._known_params}
+        with self._store.explaining_errors():
+            self._store.client.log_batch(
+                self.run_id, params=[self._store.entities.Param(*item) for item in new.items()]
+            )
 
-    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        now = int(time.time() * 1000)
-        self._pending += [self._entities.Metric(key, value, now, step) for key, value in metrics.items()]
-        if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
-            self._write()
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._journal.append(step, metrics)
 
-    def log_file(self, path: Path) -> None:
-        self._client.log_artifact(self.run_id, str(path))
+    def log_files(self, paths: Iterable[Path]) -> None:
+        """Files and folders to upload when the run ends."""
+        self._files += paths
 
     def on_activity(self, description: str) -> None:
         pass
@@ -81,29 +96,38 @@ class MlflowRun:
         prefix = "final" if evaluation.kind == "final" else "return"
         metrics = {f"{prefix}/{task}": value for task, value in zip(tasks, evaluation.train, strict=True)}
         metrics |= {f"{prefix}_unseen/{task}": value for task, value in zip(tasks, evaluation.unseen, strict=True)}
-        self.log_metrics(evaluation.step, metrics)
+        self.log_metrics(evaluation.step, {key: value for key, value in metrics.items() if value is not None})
 
-    def how_to_open(self) -> str:
-        """The run's address on a server, or the command that serves a database."""
-        if self._uri.startswith("http"):
-            return f"{self._public_uri.rstrip('/')}/#/experiments/{self._experiment_id}/runs/{self.run_id}"
-        program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
-        store = ["--backend-store-uri", self._public_uri] if os.environ.get("MLFLOW_TRACKING_URI") else []
-        return shlex.join(["MLFLOW_DISABLE_TELEMETRY=true", program, "ui", *store])
+    def _keep_sending(self) -> None:
+        failing, tries_left = False, 3
+        while tries_left and not self._all_sent:
+            ending = self._ending.wait(_SECONDS_BETWEEN_WRITES)
+            tries_left -= ending
+            try:
+                with self._store.explaining_errors():
+                    self._send_metrics()
+                    if ending:
+                        self._send_end()
+                failing = False
+            except TrackingError as error:
+                if not failing:
+                    print(f"\n{error}\nThe run goes on, and its metrics will be sent later.", file=sys.stderr)
+                failing = True
 
-    @property
-    def _public_uri(self) -> str:
-        netloc = urlsplit(self._uri).netloc
-        return self._uri.replace(netloc, netloc.rpartition("@")[2], 1)
+    def _send_metrics(self) -> None:
+        while lines := list(itertools.islice(self._journal.read(self._sent_bytes), _LINES_PER_WRITE)):
+            points = [
+                self._store.entities.Metric(key, value, line["time"], line["step"])
+                for _, line in lines
+                for key, value in line["metrics"].items()
+                if line["step"] > self._sent_steps.get(key, -1)
+            ]
+            # If this fails halfway, the next try repeats points exactly, and MLflow skips those.
+            self._store.client.log_batch(self.run_id, metrics=points)
+            self._sent_bytes = lines[-1][0]
 
-    def _find_or_create(self, name: str) -> str:
-        if experiment := self._client.get_experiment_by_name(name):
-            return experiment.experiment_id
-        # The tag tells MLflow that this is model training, not work on language models.
-        return self._client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
-
-    def _write(self) -> None:
-        # Cleared only afterwards, so that Ctrl-C during the write loses nothing. MLflow skips exact repeats.
-        self._client.log_batch(self.run_id, metrics=self._pending)
-        self._pending = []
-        self._written_at = time.monotonic()
+    def _send_end(self) -> None:
+        for path in self._files:
+            self._store.client.log_artifact(self.run_id, str(path))
+        self._store.client.set_terminated(self.run_id, self._status)
+        self._all_sent = True

@@ -10,10 +10,12 @@ from fmal_torchrl.training.results import Evaluation, Results
 class Progress:
     """A bar with speed and time left, and a line for each evaluation."""
 
-    def __init__(self, total_steps: int) -> None:
+    def __init__(self, step: int, total_steps: int) -> None:
         # A log file gets a line now and then, where a terminal redraws one.
         interval = 0.5 if sys.stderr.isatty() else 30
-        self._bar = tqdm(total=total_steps, unit="step", unit_scale=True, smoothing=0, mininterval=interval)
+        self._bar = tqdm(
+            initial=step, total=total_steps, unit="step", unit_scale=True, smoothing=0, mininterval=interval
+        )
         self._activity = ""
 
     def on_activity(self, description: str) -> None:
@@ -27,7 +29,8 @@ class Progress:
         self._bar.update(step - self._bar.n)
 
     def on_evaluation(self, tasks: list[str], evaluation: Evaluation) -> None:
-        returns = ", ".join(f"{task} {value:.1f}" for task, value in zip(tasks, evaluation.train, strict=True))
+        measured = zip(tasks, evaluation.train, strict=True)
+        returns = ", ".join(f"{task} {value:.1f}" for task, value in measured if value is not None)
         self._bar.write(f"step {evaluation.step:,} ({evaluation.kind.replace('_', ' ')}): {returns}", sys.stderr)
 
     def close(self) -> None:
@@ -45,7 +48,10 @@ def returns_table(results: Results) -> str:
                 *(f"{train:.2f} ({unseen:.2f})" for train, unseen in zip(row.train, row.unseen, strict=True)),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     title = f"Mean return over {evaluations[0].episodes} episodes on training levels (and on unseen ones)"
-    return "\n".join([title, *lines])
+    return f"{title}\n{aligned(rows)}"
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

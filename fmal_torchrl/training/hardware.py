@@ -5,6 +5,7 @@ import platform
 import re
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 
@@ -30,6 +31,20 @@ class Hardware:
         if self.device.type == "cuda":
             return 8192
         return 256 if network == "impala" else 512
+
+
+def ram_needed(budget: int) -> int:
+    """A run's peak: the process itself, and the memory with the candidates that it is chosen from."""
+    return 2 * 10**9 + 7 * budget
+
+
+def require_ram(budget: int) -> None:
+    installed = psutil.virtual_memory().total
+    if ram_needed(budget) > installed:
+        raise ValueError(
+            f"memory.budget={budget / 1e9:g}GB needs up to {ram_needed(budget) / 1e9:.1f} GB of RAM while states are "
+            f"recorded and saved, and this machine has {installed / 1e9:.1f} GB. Lower the budget."
+        )
 
 
 def keep_freed_memory() -> None:

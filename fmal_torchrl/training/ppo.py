@@ -11,6 +11,7 @@ from fmal_torchrl.config import PPOConfig
 from fmal_torchrl.frames import take_rows
 from fmal_torchrl.models.networks import Agent
 
+_READ = ("pixels", "action", "action_log_prob", "state_value", "advantage", "value_target")
 # These do not average over chunks.
 _UNREPORTED = ("ESS", "max_ratio", "mean_ratio")
 
@@ -38,21 +39,29 @@ def update(
     config: PPOConfig,
     chunk_size: int,
 ) -> dict[str, float]:
-    """Train on a flat rollout with ``loss``, which is ``ppo`` or adds terms to it. Returns mean terms."""
-    parameters = list(loss.parameters())
+    """Train on a rollout with ``loss``, which is ``ppo`` or adds terms to it. Returns mean terms."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    rollout = rollout.select(*_READ).reshape(-1)
     history = defaultdict(list)
     for _ in range(config.epochs):
         for rows in torch.randperm(len(rollout)).tensor_split(config.minibatches):
             optimizer.zero_grad()
             terms = backpropagate(ppo, loss, take_rows(rollout, rows), chunk_size)
             terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
-            if not terms["grad_norm"].isfinite():
-                broken = ", ".join(name for name, value in terms.items() if not value.isfinite())
-                raise FloatingPointError(f"Training diverged: not finite in {broken}. Lower ppo.lr.")
+            _require_finite({name: value for name, value in terms.items() if name.startswith(("loss_", "grad_"))})
             optimizer.step()
             for name, value in terms.items():
                 history[name].append(value)
     return {name: torch.stack(values).mean().item() for name, values in history.items()}
+
+
+def _require_finite(terms: dict[str, Tensor]) -> None:
+    if not torch.stack(list(terms.values())).isfinite().all():
+        broken = ", ".join(name for name, value in terms.items() if not value.isfinite())
+        raise FloatingPointError(
+            f"Training diverged: not finite in {broken}. No checkpoint holds this update. Try a lower ppo.lr or a "
+            "lower weight, in a new out."
+        )
 
 
 def backpropagate(ppo: ClipPPOLoss, loss: LossModule, minibatch: TensorDictBase, chunk_size: int) -> dict[str, Tensor]:

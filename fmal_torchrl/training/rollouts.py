@@ -31,15 +31,15 @@ class _NextObservations(Transform):
 
 
 def collect_rollouts(
-    agent: Agent, env: EnvBase, config: PPOConfig, count: int
+    agent: Agent, env: EnvBase, scale: ScaleReward, config: PPOConfig, count: int
 ) -> Generator[tuple[TensorDictBase, Tensor], None, None]:
-    """Yields ``count`` flat rollouts, each with the raw returns of the episodes that ended in it.
+    """Yields ``count`` rollouts ``[N, T]``, each with the raw returns of the episodes that ended in it.
 
     A rollout is overwritten by the next. The environment is closed at the end.
     """
     newest = _NextObservations()
     collector = Collector(
-        TransformedEnv(env, Compose(RewardSum(), ScaleReward(config.gamma), newest)),
+        TransformedEnv(env, Compose(RewardSum(), scale, newest)),
         agent.collecting_policy(),
         frames_per_batch=config.rollout_size,
         total_frames=count * config.rollout_size,
@@ -58,14 +58,14 @@ def collect_rollouts(
             # This is the collector's own buffer, so later rollouts arrive in this layout.
             rollout.set("pixels", channels_last(rollout["pixels"]))
             returns, newest.returns = torch.cat(newest.returns), []
-            yield with_advantages(rollout, last_value, config).reshape(-1), returns
+            yield with_advantages(rollout, last_value, config), returns
     finally:
         collector.shutdown()
 
 
 def with_advantages(rollout: TensorDictBase, last_value: Tensor, config: PPOConfig) -> TensorDictBase:
-    """What PPO reads of a rollout ``[N, T]``, with GAE from the values recorded as it was played."""
+    """A rollout ``[N, T]`` with GAE from the values recorded as it was played."""
     rollout = rollout.copy()
     rollout["next", "state_value"] = torch.cat([rollout["state_value"][:, 1:], last_value.unsqueeze(1)], 1)
     GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, device=last_value.device)(rollout)
-    return rollout.select("pixels", "action", "action_log_prob", "state_value", "advantage", "value_target")
+    return rollout

@@ -27,8 +27,4 @@ def plan_sequence(config: RunConfig) -> list[tuple[str, Task]]:
             settings |= {"num_levels": 0, "start_level": 0}
         tasks.append(Task.checked(**settings | given))
     variants = Counter(task.game for task in set(tasks))
-    return [(task.game if variants[task.game] == 1 else _full_name(task), task) for task in tasks] * config.cycles
-
-
-def _full_name(task: Task) -> str:
-    return f"{task.game}_{task.mode}_{task.levels.start}-{task.levels[-1]}"
+    return [(task.game if variants[task.game] == 1 else task.full_name, task) for task in tasks] * config.cycles

@@ -1,0 +1,133 @@
+"""Every analysis of one finished run, from the files in its folder."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from fmal_torchrl.analysis.forgetting_plot import save_forgetting_plot
+from fmal_torchrl.analysis.metrics import Array, linear_cka, map_entropy
+from fmal_torchrl.analysis.overlays import save_attention_figure, save_clip
+from fmal_torchrl.analysis.stage_plots import save_embeddings, save_measures, save_return_matrix
+from fmal_torchrl.config import RunConfig
+from fmal_torchrl.files import write_json
+from fmal_torchrl.memory.recording import annotate, draw_states
+from fmal_torchrl.memory.task_memory import TaskMemory
+from fmal_torchrl.methods.names import short_name
+from fmal_torchrl.models.policy_file import delivered_file, load_agent, stage_file
+from fmal_torchrl.objectives.attention import attention_distance
+from fmal_torchrl.seeding import derive_seed, private_random_stream
+from fmal_torchrl.training.games import Games, level_sets
+from fmal_torchrl.training.hardware import Hardware
+from fmal_torchrl.training.results import Results
+
+FORMAT_VERSION = 1
+_STATES_PER_EPISODE = 4
+_STATES_SHOWN = 4
+_MOST_PANELS = 8
+_MOST_POINTS = 2000
+
+
+def analyse(out: Path, config: RunConfig, log_metrics: Callable[[int, Mapping[str, float]], None]) -> None:
+    """Write ``forgetting.png`` and the folder ``analysis``."""
+    results, folder = Results.load(out), out / "analysis"
+    save_forgetting_plot(results, f"{short_name(config.method)}, seed {config.seed}", out / "forgetting")
+    stages = ["untrained", *(f"after {task}" for task in results.sequence), *["adapted"] * bool(results.unadapted)]
+    rows = [evaluation.train for evaluation in results.evaluations if evaluation.kind != "periodic"]
+    save_return_matrix(stages, results.tasks, np.array(rows[: len(stages)]), folder / "returns")
+    run = _FinishedRun(out, config, results)
+    if config.analysis.clip_steps:
+        for name, task in zip(results.tasks, results.definitions, strict=True):
+            policy, path = run.actor(delivered_file(out, name)), folder / f"clips/{name}.gif"
+            save_clip(policy, run.games, task, config.analysis.clip_steps, config.eval.greedy, path)
+    if config.analysis.states:
+        measures = _follow_states(run, stages, folder)
+        write_json(folder / "measures.json", FORMAT_VERSION, {"stages": stages, "tasks": _plain(measures)})
+        for stage in range(len(stages)):
+            prefix = "final_" if stage > len(results.sequence) else ""
+            metrics = {
+                f"{prefix}{name}{'_unseen' * (levels == 'unseen')}/{task}": float(values[stage])
+                for task, by_levels in measures.items()
+                for levels, by_name in by_levels.items()
+                for name, values in by_name.items()
+            }
+            log_metrics(min(stage, len(results.sequence)) * results.steps_per_task, metrics)
+
+
+class _FinishedRun:
+    def __init__(self, out: Path, config: RunConfig, results: Results) -> None:
+        self.out, self.config, self.results = out, config, results
+        # In the run's own precision, a network that has not changed gives the stored maps exactly.
+        self.hardware = Hardware.choose(
+            config.device, "bf16" if results.setup["precision"] == "bfloat16" else "float32"
+        )
+        self.games = Games(config.seed, None if config.engine == "auto" else config.engine, self.hardware.device)
+        self.memory = TaskMemory().load(out) if (out / "memory.safetensors").exists() else None
+
+    def actor(self, path: Path) -> Any:
+        return load_agent(path, self.hardware.precision).actor().to(self.hardware.device)
+
+    def states(self, name: str, levels: str, learned: Any) -> TensorDictBase:
+        """Rows of the memory where there are any; otherwise rows that the task's own network plays now."""
+        count, results = self.config.analysis.states, self.results
+        if levels == "train" and self.memory is not None:
+            rows = self.memory[:]
+            return self.memory[(rows["task"] == self.memory.tasks.index(name)).nonzero()[:count, 0]]
+        task = level_sets(results.definitions[results.tasks.index(name)], results.definitions)[levels]
+        purpose, episodes = ("analyse", name, levels), math.ceil(count / _STATES_PER_EPISODE)
+        env = self.games.make_for_episodes(task, purpose, episodes)
+        with closing(env), private_random_stream(derive_seed(self.config.seed, *purpose)):
+            return annotate(learned, draw_states(learned, env, count, episodes), None)
+
+
+def _follow_states(run: _FinishedRun, stages: list[str], folder: Path) -> dict[str, dict[str, dict[str, Array]]]:
+    """Put the same states of each task through every stage's network. Draws the figures and returns the measures."""
+    results = run.results
+    files = [*(stage_file(run.out, stage) for stage in range(len(results.sequence) + 1)), run.out]
+    actors = [run.actor(file) for file in files[: len(stages)]]
+    # Adaptation leaves the CNN as it is, so it has no panel among the embeddings.
+    shown, embedded = _spread(len(stages)), _spread(len(results.sequence) + 1)
+    points_per_task = max(2, _MOST_POINTS // (len(embedded) * len(results.tasks)))
+    measures: dict[str, dict[str, dict[str, Array]]] = {name: {} for name in results.tasks}
+    embeddings = {}
+    for name in results.tasks:
+        end = len(results.sequence) - results.sequence[::-1].index(name)
+        for levels, suffix in (("train", ""), ("unseen", "_unseen")):
+            stored = run.states(name, levels, actors[end])
+            seen = [annotate(actor, stored.select("pixels", "action"), None, features=True) for actor in actors]
+            maps = torch.stack([rows["attention_map"] for rows in seen])
+            features = torch.stack([rows["features"] for rows in seen]).flatten(2).float().numpy()
+            measures[name][levels] = {
+                "drift": np.array([attention_distance(each, stored["attention_map"]).mean() for each in maps]),
+                "entropy": np.array([np.ma.masked_invalid(map_entropy(each.numpy())).mean() for each in maps], float),
+                "cka": np.array([linear_cka(each, features[end]) for each in features]),
+            }
+            columns = {"stored map": stored["attention_map"]}
+            columns |= {f"{stage}: {stages[stage]}".replace("after ", "after\n"): maps[stage] for stage in shown[1:]}
+            save_attention_figure(
+                f"{name}, {'training' if levels == 'train' else levels} levels",
+                stored["pixels"][:_STATES_SHOWN].numpy(),
+                {title: each[:_STATES_SHOWN].numpy() for title, each in columns.items()},
+                folder / f"attention/{name}{suffix}",
+            )
+            if levels == "train":
+                embeddings[name] = features[embedded, :points_per_task]
+    save_measures(stages, measures, folder / "drift")
+    save_embeddings([stages[stage] for stage in embedded], embeddings, folder / "embeddings")
+    return measures
+
+
+def _spread(count: int) -> list[int]:
+    """At most a figure's worth of stages, with the first and the last two."""
+    return [*np.linspace(0, count - 2, min(count, _MOST_PANELS) - 1).round().astype(int).tolist(), count - 1]
+
+
+def _plain(measures: Any) -> Any:
+    if isinstance(measures, dict):
+        return {key: _plain(value) for key, value in measures.items()}
+    return [None if math.isnan(value) else value for value in measures.tolist()]

@@ -1,0 +1,65 @@
+"""One look for every figure."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from fmal_torchrl.files import replacing
+
+# Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers. No set of twelve
+# colours is enough alone, so markers differ too.
+TASK_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
+MARKERS = "os^Dv<>PX*ph"
+_METHOD_COLOURS = {
+    "fmal": "#0072B2",
+    "fam": "#88CCEE",
+    "lm": "#E69F00",
+    "finetune": "#888888",
+    "fm_lm": "#117733",
+    "fm": "#44AA99",
+    "distill": "#CC6677",
+    "der": "#882255",
+    "clear": "#332288",
+    "ewc": "#999933",
+    "online_ewc": "#AA4499",
+    "specialists": "#000000",
+}
+_OTHER_COLOURS = ("#D55E00", "#EE3377", "#663333", "#225555", "#DDCC77")
+_SETTINGS = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "text.parse_math": False,  # A name with dollar signs stays text.
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+}
+
+
+def method_style(method: str) -> dict[str, str]:
+    """The colour and marker that a method has in every figure."""
+    if method in _METHOD_COLOURS:
+        return {"color": _METHOD_COLOURS[method], "marker": MARKERS[list(_METHOD_COLOURS).index(method)]}
+    number = zlib.crc32(method.encode())
+    return {"color": _OTHER_COLOURS[number % len(_OTHER_COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+
+
+def task_style(index: int) -> dict[str, str]:
+    return {"color": TASK_COLOURS[index % len(TASK_COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+@contextmanager
+def drawing(path: Path, width: float, height: float, formats: Sequence[str] = ("png", "pdf")) -> Iterator[Figure]:
+    """Yields a figure of that size in inches, and saves it at ``path`` with each suffix."""
+    with matplotlib.rc_context(_SETTINGS):  # type: ignore[arg-type]
+        figure = Figure(figsize=(width, height))
+        yield figure
+        for suffix in formats:
+            with replacing(path.with_name(f"{path.name}.{suffix}")) as scratch:
+                figure.savefig(scratch, format=suffix, dpi=150)
+            figure.set_layout_engine("none")  # Laying out takes most of the time, and once is enough.

@@ -1,0 +1,88 @@
+"""What CLEAR keeps: a uniform sample of all experience."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from fmal_torchrl.checks import whole_number
+from fmal_torchrl.frames import channels_last, take_rows
+from fmal_torchrl.seeding import derive_seed
+
+
+class UnrollReservoir:
+    """Runs of consecutive steps. Every unroll ever offered is as likely to be kept as any other.
+
+    Args:
+        budget: the most bytes to keep.
+        unroll: the transitions of an unroll. One more step is kept, to bootstrap from.
+        seed: decides what is kept and sampled.
+    """
+
+    def __init__(self, budget: int, unroll: int = 20, *, seed: int = 0) -> None:
+        self.budget = whole_number("budget", budget)
+        self.length = whole_number("unroll", unroll) + 1
+        self.offered = 0
+        self._steps = TensorDict(batch_size=[0])
+        self._generator = torch.Generator().manual_seed(derive_seed(seed, "reservoir"))
+
+    def __len__(self) -> int:
+        return min(self.offered, len(self._steps) // self.length)
+
+    @property
+    def nbytes(self) -> int:
+        return self._filled().bytes()
+
+    def extend(self, rollout: TensorDictBase) -> None:
+        """Cut each game of a rollout ``[N, T]`` into unrolls and offer them, with all their entries."""
+        if rollout.ndim != 2 or rollout.shape[1] < self.length:
+            raise ValueError(f"Expected a rollout [N, T] with T of at least {self.length}, not {list(rollout.shape)}.")
+        games, time = rollout.shape
+        steps = rollout.detach().reshape(-1)
+        if not len(self._steps):
+            self._allocate(steps)
+        capacity, slots = len(self._steps) // self.length, {}
+        for start in (game * time + cut * self.length for game in range(games) for cut in range(time // self.length)):
+            draw = int(torch.randint(self.offered + 1, (), generator=self._generator))
+            slot = self.offered if self.offered < capacity else draw
+            self.offered += 1
+            if slot < capacity:
+                slots[slot] = start
+        for slot, start in slots.items():
+            self._steps[slot * self.length : (slot + 1) * self.length] = steps[start : start + self.length].cpu()
+
+    def sample(self, unrolls: int) -> TensorDictBase:
+        """Draw unrolls ``[unrolls, unroll + 1]``, with replacement."""
+        if not len(self):
+            raise ValueError("The reservoir is empty. Call extend(rollout) first.")
+        slots = torch.randint(len(self), (whole_number("unrolls", unrolls), 1), generator=self._generator)
+        rows = slots * self.length + torch.arange(self.length)
+        return take_rows(self._steps, rows.flatten()).reshape(rows.shape)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": dict(self._filled().flatten_keys("/")),
+            "length": self.length,
+            "budget": self.budget,
+            "offered": self.offered,
+            "generator": self._generator.get_state(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.length, self.offered = state_dict["length"], state_dict["offered"]
+        self._generator.set_state(state_dict["generator"])
+        self.budget = min(self.budget, state_dict["budget"])  # Room that it never had cannot be filled evenly.
+        self._steps = TensorDict(batch_size=[0])
+        if self.offered:
+            steps = TensorDict(state_dict["steps"]).auto_batch_size_(1).unflatten_keys("/")
+            self._allocate(steps)
+            self._steps[: len(steps)] = steps[: len(self._steps)]
+
+    def _allocate(self, steps: TensorDictBase) -> None:
+        needed = steps[: self.length].bytes()
+        if needed > self.budget:
+            raise ValueError(f"A budget of {self.budget:,} bytes holds no unroll of {needed:,}.")
+        self._steps = steps[:1].cpu().new_zeros(self.budget // needed * self.length).apply(channels_last)
+
+    def _filled(self) -> TensorDictBase:
+        return self._steps[: len(self) * self.length]

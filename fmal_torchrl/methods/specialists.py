@@ -1,0 +1,19 @@
+"""The reference: no sharing between tasks."""
+
+from collections.abc import Sequence
+
+from fmal_torchrl.methods.base import Method
+
+
+class Specialists(Method):
+    """Each task has a network of its own, which starts from the run's untrained weights."""
+
+    plain_first_task = True
+
+    def network_for(self, task: str, trained: Sequence[str]) -> int:
+        return max((count for count, name in enumerate(trained, 1) if name == task), default=0)
+
+    @property
+    def nbytes(self) -> int:
+        """The networks beyond the one that every method has."""
+        return (self.run.tasks - 1) * sum(parameter.nbytes for parameter in self.run.actor.parameters())

@@ -1,0 +1,143 @@
+"""Which runs can be compared, and which of them make up each row of the report."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fmal_torchrl.config import RunConfig, flatten, from_dict
+from fmal_torchrl.methods.names import METHODS, short_name
+from fmal_torchrl.tracking.store import Store
+from fmal_torchrl.training.results import Evaluation, Results
+
+
+@dataclass
+class Found:
+    """Finished runs by name, and the reason for each run that is left out."""
+
+    runs: dict[str, Results] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    def read(self, name: str, path: Path) -> None:
+        try:
+            self.runs[name] = Results.load(path)
+        except (ValueError, OSError) as error:
+            self.left_out[name] = str(error)
+
+
+@dataclass
+class Trial:
+    """One seed of one method: a run, or the training of a run that went on to adapt."""
+
+    name: str
+    results: Results
+    method: str
+    settings: dict[str, Any]
+    memory_bytes: int
+    final: Evaluation
+    seconds: float
+
+    @property
+    def seed(self) -> int:
+        return self.results.config["seed"]
+
+
+@dataclass
+class Row:
+    label: str
+    method: str
+    trials: list[Trial]
+
+
+def find_in_folders(folders: Iterable[Path], found: Found) -> None:
+    visited = set()
+    for folder in folders:
+        if not folder.is_dir():
+            raise ValueError(f"{folder} is not a folder. For an MLflow experiment, use --experiment NAME.")
+        for root, subfolders, files in os.walk(folder, followlinks=True):
+            subfolders.sort()
+            place = Path(root)
+            if place.resolve() in visited or place.name == "mlruns":  # MLflow's artifacts are copies.
+                subfolders.clear()
+            elif "results.json" in files:
+                found.read(root, place / "results.json")
+            elif "config.json" in files:
+                found.left_out[root] = "it has not finished"
+            visited.add(place.resolve())
+
+
+def find_in_mlflow(store: Store, found: Found) -> None:
+    with store.explaining_errors():
+        for run in sorted(store.runs(), key=lambda run: run.info.start_time):
+            name = f"{run.info.run_name} ({run.info.run_id})"
+            if "preset" not in run.data.params:  # A sweep's parent, or a report.
+                continue
+            if "results.json" not in [file.path for file in store.client.list_artifacts(run.info.run_id)]:
+                found.left_out[name] = f"it has no results.json among its artifacts (status {run.info.status})"
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                found.read(name, Path(store.client.download_artifacts(run.info.run_id, "results.json", folder)))
+
+
+def protocol_of(results: Results) -> dict[str, Any]:
+    """What must be equal for two runs' returns to be comparable."""
+    tasks = dict(zip(results.tasks, results.definitions, strict=True))
+    options = flatten(from_dict(RunConfig, results.config))
+    return {
+        "tasks": ", ".join(tasks[name].description for name in results.sequence),
+        "steps_per_task": results.steps_per_task,
+    } | {key: value for key, value in options.items() if key.partition(".")[0] in ("network", "ppo", "eval")}
+
+
+def make_rows(found: Found) -> list[Row]:
+    """The runs of the commonest protocol, by method and settings. The others join ``found.left_out``."""
+    protocols = {name: protocol_of(results) for name, results in found.runs.items()}
+    groups = defaultdict(list)
+    for name, protocol in protocols.items():
+        groups[repr(protocol)].append(name)
+    chosen = max(groups.values(), key=len)
+    for name in sorted(protocols.keys() - set(chosen)):
+        ours, theirs = protocols[chosen[0]], protocols[name]
+        changes = (f"{key} is {theirs[key]}, not {ours[key]}" for key in ours if theirs[key] != ours[key])
+        found.left_out[name] = f"its protocol differs: {'; '.join(changes)}"
+    variants: dict[tuple[str, str], dict[int, Trial]] = defaultdict(dict)
+    # A method's own run comes before the same training in a run that adapted.
+    for adapted in (True, False):
+        for name in chosen:
+            if trial := _trial(name, found.runs[name], adapted):
+                first = variants[trial.method, repr(trial.settings)].setdefault(trial.seed, trial)
+                if first is not trial and adapted:
+                    found.left_out[name] = f"it repeats the method, settings and seed of {first.name}"
+    rows = [
+        Row(_label(seeds, variants.values()), method, [seeds[seed] for seed in sorted(seeds)])
+        for (method, _), seeds in variants.items()
+    ]
+    return sorted(rows, key=lambda row: ((*METHODS, row.method).index(row.method), row.label))
+
+
+def _trial(name: str, results: Results, adapted: bool) -> Trial | None:
+    seconds = sum(results.seconds.values())
+    if adapted:
+        final = results.of_kind("final")[0]
+        return Trial(name, results, results.method, results.settings, results.memory_bytes, final, seconds)
+    if results.unadapted is None:
+        return None
+    skipped = ["adaptation"] if results.unadapted["memory_bytes"] else ["adaptation", "recording"]
+    seconds -= sum(results.seconds[phase] for phase in skipped)
+    return Trial(name, results, **results.unadapted, final=results.of_kind("after_task")[-1], seconds=seconds)
+
+
+def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) -> str:
+    """The method, with each setting in which it differs from another row."""
+    trial, *others = (next(iter(each.values())) for each in (seeds, *variants))
+    namesakes = {other.method for other in others if short_name(other.method) == short_name(trial.method)}
+    name = short_name(trial.method) if len(namesakes) == 1 else trial.method
+    differing = [
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in trial.settings.items()
+        if any(other.settings.get(key, value) != value for other in others) and (key, value) != ("fresh_outputs", True)
+    ]
+    return f"{name} ({', '.join(differing)})" if differing else name

@@ -1,0 +1,89 @@
+"""From rows of runs to the report's files."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from fmal_torchrl.analysis.metrics import interquartile_mean, specialist_scores
+from fmal_torchrl.files import replacing
+from fmal_torchrl.report.figures import save_curves, save_scores
+from fmal_torchrl.report.scores import METRICS, score, specialist_gain
+from fmal_torchrl.report.selection import Row, protocol_of
+from fmal_torchrl.report.tables import Cell, Table
+
+_LEVEL_SETS = (("train", "", "training levels"), ("unseen", "_unseen", "unseen levels"))
+_PLOTTED = ("specialist_score", "plasticity", "performance", "backward_transfer")
+
+
+def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) -> tuple[dict[str, Table], list[str]]:
+    """Write ``index.html``, ``tables/`` and ``figures/``. Returns the tables by name, and notes for the reader."""
+    results = rows[0].trials[0].results
+    protocol: list[list[Cell]] = [[key, str(value)] for key, value in protocol_of(results).items()]
+    tables = [
+        Table("left_out", "Runs left out", ["Run", "Reason"], [[*entry] for entry in sorted(left_out.items())]),
+        Table("protocol", "The protocol of every run", ["Setting", "Value"], protocol),
+    ]
+    for levels, suffix, where in _LEVEL_SETS:
+        gain = specialist_gain(rows, levels)
+        scores = [[score(trial, levels, gain) for trial in row.trials] for row in rows]
+        columns = {title: [[each[key] for each in row] for row in scores] for key, (title, _) in METRICS.items()}
+        returns = {
+            task: [[getattr(trial.final, levels)[index] for trial in row.trials] for row in rows]
+            for index, task in enumerate(results.tasks)
+        }
+        tables += [
+            Table.over_seeds(f"mean{suffix}", f"Means on {where}", rows, columns),
+            Table.over_seeds(f"iqm{suffix}", f"Interquartile means on {where}", rows, columns, interquartile_mean),
+            Table.over_seeds(f"returns{suffix}", f"Mean final returns on {where}", rows, returns),
+        ]
+        save_curves(rows, levels, out / f"figures/curves{suffix}")
+        if levels == "train":
+            save_scores(rows, {METRICS[key][0]: columns[METRICS[key][0]] for key in _PLOTTED}, out / "figures/scores")
+            trials: list[list[Cell]] = [
+                [row.label, trial.seed, trial.name, *map(float, values.values())]
+                for row, of_row in zip(rows, scores, strict=True)
+                for trial, values in zip(row.trials, of_row, strict=True)
+            ]
+            tables.append(Table("runs", f"Each seed on {where}", ["Method", "Seed", "Run", *columns], trials))
+    for table in tables:
+        # The BOM is how Excel knows a CSV file for UTF-8.
+        _write(out / f"tables/{table.name}.csv", table.csv(), "utf-8" if table.csv().isascii() else "utf-8-sig")
+        _write(out / f"tables/{table.name}.md", table.markdown())
+        _write(out / f"tables/{table.name}.tex", table.latex())
+    by_name, notes = {table.name: table for table in tables}, _notes(rows)
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("fmal_torchrl", "report"), autoescape=True)
+    page = templates.get_template("page.html.jinja").render(
+        tasks=results.tasks,
+        used=len({trial.name for row in rows for trial in row.trials}),
+        notes=notes,
+        tables=by_name,
+        images={path.stem: base64.b64encode(path.read_bytes()).decode() for path in (out / "figures").glob("*.png")},
+        metrics=METRICS,
+        zip=zip,
+    )
+    _write(out / "index.html", page)
+    return by_name, notes
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    trials, notes = [trial for row in rows for trial in row.trials], []
+    if all(row.method != "specialists" for row in rows):
+        notes.append("Specialist scores are undefined: add a run with method=specialists and the same protocol.")
+    else:
+        tasks, (gain, error) = trials[0].results.tasks, specialist_gain(rows, "train")
+        if unclear := np.array(tasks)[np.isnan(specialist_scores(gain, 0 * gain, gain, error))].tolist():
+            notes.append(f"Specialist scores are undefined: specialists gained nothing clear on {', '.join(unclear)}.")
+    if len({tuple(trial.seed for trial in row.trials) for row in rows}) > 1:
+        notes.append("The methods were not all run on the same seeds.")
+    for key in ("device", "threads", "precision", "engine", "fmal-torchrl"):
+        if len(values := sorted({trial.results.setup[key] for trial in trials})) > 1:
+            notes.append(f"The runs differ in {key} ({', '.join(values)}), so their times may not compare.")
+    return notes
+
+
+def _write(path: Path, text: str, encoding: str = "utf-8") -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode(encoding, "backslashreplace"))

@@ -1,0 +1,1 @@
+"""Runs as folders: starting, resuming and extending one, and sweeps of many."""

@@ -1,0 +1,85 @@
+"""Starting a run where a finished one ended."""
+
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from fmal_torchrl.config import METHOD_SECTIONS, RunConfig
+from fmal_torchrl.files import replacing
+from fmal_torchrl.methods.names import find_parts
+from fmal_torchrl.models.policy_file import stage_file
+from fmal_torchrl.runs.folder import FREE_TO_CHANGE, differences, stored_config
+from fmal_torchrl.tracking.journal import copy_training_metrics
+from fmal_torchrl.training.checkpoints import Checkpoints
+from fmal_torchrl.training.games import level_sets
+from fmal_torchrl.training.results import LEVEL_SETS, Evaluation, Results
+from fmal_torchrl.training.sequence import Experiment
+from fmal_torchrl.training.tasks import plan_sequence
+
+_FREE = {*FREE_TO_CHANGE, "tasks", "adapt", "experiment"}
+
+
+def find_source(config: RunConfig) -> Path:
+    """The run that ``continue_from`` names. In a sweep's folder, the longest that fits."""
+    given = Path(config.continue_from).expanduser()
+    folders = [given] if (given / "config.json").exists() else sorted(p.parent for p in given.glob("*/config.json"))
+    if not folders:
+        raise ValueError(f"continue_from={given} is neither a run nor a folder of runs.")
+    obstacles = {folder: _obstacles(folder, config) for folder in folders}
+    best = min(folders, key=lambda folder: (len(obstacles[folder]), -len(plan_sequence(stored_config(folder)))))
+    if obstacles[best]:
+        raise ValueError(f"Cannot continue from {best}: {'; '.join(obstacles[best])}.")
+    return best
+
+
+def extend(source: Path, experiment: Experiment) -> None:
+    """Give ``experiment`` the unadapted network, memory and history of ``source``, and checkpoint that."""
+    state = Checkpoints(source).load()
+    if state is None or state["adapted"] is None:
+        raise ValueError(f"Cannot continue from {source}: its last checkpoint is missing.")
+    old = Results.from_dict(state["results"])
+    seconds = {phase: time for phase, time in old.seconds.items() if phase != "adaptation"}
+    if differences(stored_config(source), experiment.config, _FREE):  # Another method: it records for itself.
+        state |= {"method": experiment.method.state_dict(), "remembered": 0}
+        del seconds["recording"]
+    results = replace(_with_history(experiment.results, old), seconds=seconds)
+    experiment.load_state_dict(state | {"results": asdict(results), "adapted": None})
+    for stage in range(len(old.sequence) + 1):
+        with replacing(stage_file(experiment.out, stage)) as scratch:
+            shutil.copyfile(stage_file(source, stage), scratch)
+    copy_training_metrics(source, experiment.out)
+    experiment.checkpoints.offer(experiment.state_dict(), now=True)
+
+
+def _obstacles(folder: Path, config: RunConfig) -> list[str]:
+    stored = stored_config(folder)
+    old, new = ([task for _, task in plan_sequence(each)] for each in (stored, config))
+    parts = [*find_parts(stored.method).values(), *find_parts(config.method).values()]
+    any_method = len(old) == 1 and all(part.plain_first_task for part in parts)
+    changed = differences(
+        stored, config, _FREE | ({"method", "fresh_outputs", *METHOD_SECTIONS} if any_method else set())
+    )
+    obstacles = [f"it differs in {option}" for option in changed]
+    if new[: len(old)] != old:
+        obstacles.append("the new tasks must begin with all of its tasks, on the same levels")
+    if not (folder / "results.json").exists():
+        obstacles.append("it has not finished")
+    return obstacles
+
+
+def _with_history(planned: Results, old: Results) -> Results:
+    """``planned`` with the evaluations of ``old`` that still hold. The others are left to be measured."""
+    # The memory knows old tasks by their old names.
+    names = dict(zip(planned.tasks, [*old.tasks, *planned.tasks[len(old.tasks) :]], strict=True))
+    evaluations = []
+    for measured in old.evaluations[:-1]:
+        evaluation = replace(Evaluation.blank(measured.step, measured.kind, len(names)), episodes=measured.episodes)
+        for index, task in enumerate(old.definitions):
+            before, now = level_sets(task, old.definitions), level_sets(task, planned.definitions)
+            for key in (
+                levels + end for levels in LEVEL_SETS if before[levels] == now[levels] for end in ("", "_error")
+            ):
+                getattr(evaluation, key)[index] = getattr(measured, key)[index]
+        evaluations.append(evaluation)
+    sequence = [names[name] for name in planned.sequence]
+    return replace(planned, tasks=list(names.values()), sequence=sequence, evaluations=evaluations)

@@ -1,0 +1,101 @@
+"""One run, from wherever it stands to its end."""
+
+import importlib.metadata
+import platform
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from fmal_torchrl.config import RunConfig, flatten
+from fmal_torchrl.envs.engines import ENGINES
+from fmal_torchrl.methods.names import short_name
+from fmal_torchrl.runs.extension import extend, find_source
+from fmal_torchrl.runs.folder import check_folder, claimed, is_complete
+from fmal_torchrl.tracking.mlflow_run import MlflowRun
+from fmal_torchrl.tracking.store import Store
+from fmal_torchrl.tracking.terminal import Progress, returns_table
+from fmal_torchrl.training.hardware import require_ram
+from fmal_torchrl.training.results import Results
+from fmal_torchrl.training.sequence import Experiment
+
+_ARTIFACTS = ("config.json", "results.json", "policy.safetensors", "policies")
+
+
+def run_name(config: RunConfig) -> str:
+    return f"{config.preset}-{short_name(config.method)}-seed{config.seed}"
+
+
+def carry_out(config: RunConfig) -> None:
+    """Start, resume or extend the run in ``config.out``. A finished run is left as it is."""
+    out = Path(config.out).expanduser()
+    check_folder(out, config)
+    if is_complete(out):
+        print(f"{returns_table(Results.load(out))}\n\nThe run in {out} has already finished.")
+        return
+    experiment = Experiment(config)
+    if experiment.method.stores:
+        require_ram(config.memory.budget)
+    source = find_source(config) if config.continue_from and not experiment.checkpoints.exist else None
+    store = Store(config.experiment)
+    with claimed(out, config):
+        trained = (out / "results.json").exists()
+        if trained:
+            print(f"The run in {out} has finished training. Completing its analyses and its log.", file=sys.stderr)
+        elif (state := experiment.checkpoints.load()) is not None:
+            experiment.load_state_dict(state)
+            print(f"Resuming the run in {out} at step {experiment.step:,}.", file=sys.stderr)
+            del state
+        elif source:
+            extend(source, experiment)
+            print(f"Continuing from {source} at step {experiment.step:,}.", file=sys.stderr)
+        with MlflowRun(store, out, run_name(config), config.parent_run) as tracker:
+            if not trained:
+                _train(experiment, tracker)
+            experiment.checkpoints.keep(1)  # The last is what a longer run starts from.
+            log_results(out, config, tracker)
+    print(f"\n{returns_table(Results.load(out))}\n\nResults are in {out}")
+    print(f"To see the run: {store.how_to_open(tracker.run_id)}")
+
+
+def log_results(out: Path, config: RunConfig, tracker: MlflowRun) -> None:
+    """Analyse a run that has finished training, and log its files."""
+    tracker.log_files(out / name for name in _ARTIFACTS if (out / name).exists())
+    print("analysing", file=sys.stderr)
+    start = time.perf_counter()
+    # Imported here because matplotlib is slow to load, and --help and mistakes should answer quickly.
+    from fmal_torchrl.analysis.run_analysis import analyse
+
+    analyse(out, config, tracker.log_metrics)
+    tracker.log_files([out / "forgetting.png", out / "analysis"])
+    results = Results.load(out)
+    tracker.log_metrics(results.evaluations[-1].step, {"analysis_seconds": time.perf_counter() - start})
+
+
+def _train(experiment: Experiment, tracker: MlflowRun) -> None:
+    setup = _describe_setup(experiment)
+    tracker.log_params(flatten(experiment.config) | {f"setup.{name}": value for name, value in setup.items()})
+    total = experiment.results.steps_per_task * len(experiment.results.sequence)
+    with closing(Progress(experiment.step, total)) as progress:
+        experiment.run([progress, tracker])
+    if experiment.method.stores_states:
+        experiment.method.memory.save(experiment.out / "memory.safetensors")
+    results = experiment.results
+    tracker.log_metrics(experiment.step, {"memory_bytes": results.memory_bytes})
+    results.setup, results.mlflow_run_id = setup, tracker.run_id
+    results.save(experiment.out / "results.json")  # Last, since this file says that training has finished.
+
+
+def _describe_setup(experiment: Experiment) -> dict[str, str]:
+    device = experiment.hardware.device
+    packages = ("fmal-torchrl", "torchrl", "tensordict", "numpy", "mlflow", ENGINES[experiment.engine][1])
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),  # Unlike the package's metadata, this names the CUDA build.
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "precision": str(experiment.hardware.precision).removeprefix("torch."),
+        "threads": str(torch.get_num_threads()),
+        "engine": experiment.engine,
+    } | {package: importlib.metadata.version(package) for package in packages}
