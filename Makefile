@@ -12,7 +12,7 @@ test: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --dist loadfile
 
 # OpenAI's engine has wheels only up to Python 3.10.
 test-openai: .venv-openai/.installed

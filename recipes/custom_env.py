@@ -1,8 +1,8 @@
 """FMAL outside Procgen: a Gymnasium game with 24x24 frames, three one-hot actions and a network of its own.
 
-The agent first learns to catch red balls, then to dodge green ones.
+The agent first learns to catch red balls, then to catch green ones with its controls reversed.
 
-python recipes/custom_env.py [--rollouts N]
+python recipes/custom_env.py [--rollouts N] [--seed N]
 """
 
 import argparse
@@ -21,7 +21,8 @@ from torchrl.objectives.value import GAE
 
 from fmal_torchrl import FeatureAttentionLoss, FMALLoss, TaskMemory, adapt_policy, episode_returns
 
-CELLS, CELL_PIXELS = 6, 4
+CELLS, CELL_PIXELS = 4, 6
+TASKS = ("plain", "reversed")
 
 
 class FallingBall(gymnasium.Env[np.ndarray, int]):
@@ -31,7 +32,7 @@ class FallingBall(gymnasium.Env[np.ndarray, int]):
     action_space = gymnasium.spaces.Discrete(3)
 
     def __init__(self, task: str) -> None:
-        self.catching = task == "catch"
+        self.reversed = task == "reversed"
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
@@ -39,15 +40,15 @@ class FallingBall(gymnasium.Env[np.ndarray, int]):
         return self._frame(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.paddle = np.clip(self.paddle + int(action) - 1, 0, CELLS - 1)
+        self.paddle = np.clip(self.paddle + (1 - int(action) if self.reversed else int(action) - 1), 0, CELLS - 1)
         self.row += 1
         landed = self.row == CELLS - 1
-        reward = 1.0 if (self.paddle == self.column) == self.catching else -1.0
+        reward = 1.0 if self.paddle == self.column else -1.0
         return self._frame(), reward * landed, landed, False, {}
 
     def _frame(self) -> np.ndarray:
         cells = np.zeros((CELLS, CELLS, 3), np.uint8)
-        cells[self.row, self.column, 0 if self.catching else 1] = cells[-1, self.paddle, 2] = 255
+        cells[self.row, self.column, int(self.reversed)] = cells[-1, self.paddle, 2] = 255
         return cells.repeat(CELL_PIXELS, 0).repeat(CELL_PIXELS, 1)
 
 
@@ -63,17 +64,19 @@ def make_network(outputs: int) -> nn.Module:
 
 
 def report(label: str, policy: ProbabilisticActor) -> None:
-    returns = (f"{task} {episode_returns(policy, make_env(task), 64).mean():+.2f}" for task in ("catch", "dodge"))
+    returns = (f"{task} {episode_returns(policy, make_env(task), 64).mean():+.2f}" for task in TASKS)
     print(f"{label}:", ", ".join(returns))
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--rollouts", type=int, default=30, help="of 400 steps, per task")
+parser.add_argument("--rollouts", type=int, default=15, help="of 400 steps, per task")
+parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
-torch.manual_seed(0)
+torch.manual_seed(args.seed)
 
+network = make_network(3)
 actor = ProbabilisticActor(
-    TensorDictModule(make_network(3), ["pixels"], ["logits"]),
+    TensorDictModule(network, ["pixels"], ["logits"]),
     in_keys=["logits"],
     distribution_class=OneHotCategorical,
     return_log_prob=True,
@@ -84,8 +87,9 @@ memory = TaskMemory(per_task=256)
 loss = FMALLoss(ClipPPOLoss(actor, critic, normalize_advantage=True), FeatureAttentionLoss(actor), memory)
 optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
 
-for task in ("catch", "dodge"):
+for task in TASKS:
     loss.current_task = task
+    nn.init.orthogonal_(network[-1].weight, 0.01)  # The old policy would be too sure of itself to explore.
     env = make_env(task)
     collector = Collector(
         env, actor, frames_per_batch=400, total_frames=400 * args.rollouts, auto_register_policy_transforms=False

@@ -47,7 +47,7 @@ def test_the_readmes_lines_add_fmal_to_a_ppo_script():
 
 def test_compose_loss():
     output = python(
-        "recipes/compose_loss.py", "--steps-per-task=1024", "--num-envs=16", "--games", "starpilot", "dodgeball"
+        "recipes/compose_loss.py", "--steps-per-task=1024", "--num-envs=16", "--games", "starpilot", "bossfight"
     )
     first, second = map(float, re.findall(r"'loss_fam': ([\d.]+)", output))
     assert first == 0 < second
@@ -55,6 +55,6 @@ def test_compose_loss():
 
 
 def test_custom_env_learns_and_keeps_both_tasks():
-    catch, dodge = re.search(r"adapted: catch (\S+), dodge (\S+)", python("recipes/custom_env.py")).groups()
-    assert float(catch) > 0.5  # A random policy gets -0.67 and +0.67.
-    assert float(dodge) > 0.85
+    returns = re.search(r"adapted: plain (\S+), reversed (\S+)", python("recipes/custom_env.py")).groups()
+    # A random policy gets -0.5. The bar is low because rounding, and so the course of training, depends on the CPU.
+    assert min(map(float, returns)) > 0.2

@@ -10,6 +10,7 @@ from fmal_torchrl.analysis.metrics import bootstrap_interval
 from fmal_torchrl.analysis.overlays import save_clip
 from fmal_torchrl.checks import whole_number
 from fmal_torchrl.cli.errors import explaining_failure
+from fmal_torchrl.config import RunConfig, from_dict
 from fmal_torchrl.envs.games import Task
 from fmal_torchrl.files import write_json
 from fmal_torchrl.models.policy_file import delivered_file, load_agent
@@ -46,17 +47,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     run = args.run.expanduser()
     results = Results.load(run) if run.is_dir() else None
-    config = results.config if results else {"seed": 0, "precision": "auto", "eval": {"greedy": False}}
+    config = from_dict(RunConfig, results.config if results else {})
     episodes, clip_steps = (
         whole_number("--episodes", args.episodes, 2, 10**5),
         whole_number("--clip-steps", args.clip_steps, 1, 5000),
     )
-    seed = whole_number("--seed", config["seed"] if args.seed is None else args.seed, 0, 2**32 - 1)
-    greedy = config["eval"]["greedy"] if args.greedy is None else args.greedy
+    seed = whole_number("--seed", config.seed if args.seed is None else args.seed, 0, 2**32 - 1)
+    greedy = config.eval.greedy if args.greedy is None else args.greedy
     if args.out and args.out.exists():
         raise ValueError(f"--out {args.out} already exists. Name a new file.")
     keep_freed_memory()
-    hardware = Hardware.choose(args.device, config["precision"])
+    hardware = Hardware.choose(args.device, config.precision)
     games, planned = Games(seed, None, hardware.device), list(dict.fromkeys(_plan(args, results)))
     policies = {name: load_agent(delivered_file(run, name), hardware.precision).actor() for name, _, _ in planned}
     rows: list[dict[str, Any]] = []

@@ -8,7 +8,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "smoke": (
         "Two games for a few seconds, to check an installation. It learns nothing.",
         {
-            "tasks": ["starpilot", "dodgeball"],
+            "tasks": ["starpilot", "bossfight"],
             "network": "small",
             "num_levels": 5,
             "steps_per_task": 1024,

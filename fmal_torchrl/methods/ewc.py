@@ -1,6 +1,7 @@
 """Elastic weight consolidation, per task or online."""
 
 from contextlib import closing
+from typing import ClassVar
 
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
@@ -15,7 +16,7 @@ from fmal_torchrl.objectives.ewc import EWCLoss
 class EWC(Method):
     """Holds each weight near its value after each old task, in proportion to its Fisher information."""
 
-    reads: tuple[str, ...] = ("ewc.alpha", "ewc.samples", "memory.episodes")  # type: ignore[misc]
+    reads: ClassVar[tuple[str, ...]] = ("ewc.alpha", "ewc.samples", "memory.episodes")
     plain_first_task = True
 
     def __init__(self, run: Run) -> None:

@@ -72,7 +72,7 @@ class Table:
 
     def text(self) -> list[list[str]]:
         """The header and the rows."""
-        return [[_shown(cell) for cell in row] for row in [self.header, *self.rows]]
+        return [self.header, *([_shown(cell) for cell in row] for row in self.rows)]
 
     def csv(self) -> str:
         """With every digit, and an interval's ends in columns of their own."""

@@ -15,7 +15,7 @@ from fmal_torchrl.methods.names import short_name
 from fmal_torchrl.runs.extension import extend, find_source
 from fmal_torchrl.runs.folder import check_folder, claimed, is_complete
 from fmal_torchrl.tracking.mlflow_run import MlflowRun
-from fmal_torchrl.tracking.store import Store
+from fmal_torchrl.tracking.store import Store, TrackingError
 from fmal_torchrl.tracking.terminal import Progress, returns_table
 from fmal_torchrl.training.hardware import require_ram
 from fmal_torchrl.training.results import Results
@@ -39,7 +39,13 @@ def carry_out(config: RunConfig) -> None:
     if experiment.method.stores:
         require_ram(config.memory.budget)
     source = find_source(config) if config.continue_from and not experiment.checkpoints.exist else None
-    store = Store(config.experiment)
+    try:
+        store = Store(config.experiment)
+    except TrackingError as error:
+        if not (out / "results.json").exists():
+            raise
+        print(f"The run in {out} has already finished, but its log is not complete.\n{error}")
+        return
     with claimed(out, config):
         trained = (out / "results.json").exists()
         if trained:

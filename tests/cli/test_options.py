@@ -1,6 +1,6 @@
 import pytest
 
-from fmal_torchrl.cli.overrides import load_config
+from fmal_torchrl.cli.overrides import load_config, load_sweep
 from fmal_torchrl.cli.presets import PRESETS
 from fmal_torchrl.cli.train import main
 from fmal_torchrl.config import RunConfig, flatten
@@ -38,6 +38,55 @@ def test_tasks_set_their_own_mode_and_levels_and_can_cycle():
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "count"), [("50MB", 5e7), ("50 mb", 5e7), ("5e7", 5e7), ("1.5G", 1.5e9), ("1KiB", 1024)]
+)
+def test_bytes_as_people_type_them(text, count):
+    assert load_config([f"memory.budget={text}"]).memory.budget == count
+
+
+@pytest.mark.parametrize(("text", "name"), [("LM + fam", "fmal"), ("finetune+lm", "lm"), ("ewc+fmal", "fam+ewc+lm")])
+def test_a_combination_has_one_name(text, name):
+    assert load_config([f"method={text}"]).method == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_yaml_file_as_editors_save_it(tmp_path, encoding):
+    lines = ["Preset: paper", "seed: 3", "steps_per_task: 5e6 # each", "out: mes essais/é", "ppo:", "  lr: 1e-4"]
+    lines += ["fresh_outputs: no", "tasks:", "  - StarPilot", "  - game: maze", "    num_levels: 1k"]
+    (tmp_path / "my options.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    read = load_config(["seed=4", f"config={tmp_path / 'my options.yaml'}"])
+    words = ["preset=paper", "seed=4", "steps_per_task=5M", "out=mes essais/é", "ppo.lr=.0001", "fresh_outputs=false"]
+    typed = load_config([*words, "tasks=[starpilot,{game:maze,num_levels:1000}]"])
+    assert plan_sequence(read) == plan_sequence(typed)
+    assert flatten(read) | {"tasks": None} == flatten(typed) | {"tasks": None}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"seed: 1\nSeed: 2", "twice"),
+        (b"ppo:\n  gama: 1", "Did you mean ppo.gamma"),
+        (b"seed=1", "a space after the colon"),
+        (b"out: caf\xe9", "UTF-8"),
+    ],
+)
+def test_a_mistaken_yaml_file(tmp_path, content, message):
+    (tmp_path / "a.yaml").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_config([f"config={tmp_path / 'a.yaml'}"])
+
+
+def test_a_sweep_is_every_combination():
+    jobs, launch = load_sweep(["method=fmal,LM", "seed=range(0,3)", "tasks=[maze,ninja],[ninja]", "out=a,b", "jobs=3"])
+    assert len({(job.config.method, job.config.seed, *job.config.tasks) for job in jobs}) == len(jobs) == 12
+    assert {job.config.out for job in jobs} == {"a,b"}
+    assert launch.jobs == 3
+    for word, message in [("tasks=maze,ninja", "one sequence as"), ("seed=range(0,99999999)", "Split it")]:
+        with pytest.raises(ValueError, match=message):
+            load_sweep([word])
+
+
 def test_presets():
     assert load_config().preset == "demo"
     assert [task.game for _, task in planned("preset=paper")] == [
@@ -70,7 +119,15 @@ def test_help_explains_every_option_and_preset(capsys):
         ("tasks=[{game:maze,levels:3}]", "Did you mean num_levels"),
         ("tasks=[{mode:hard}]", "names no game"),
         ("mode=memory", "easy, hard, extreme"),
-        ("method=ewc", "fmal, finetune"),
+        ("method=ewk", "Did you mean ewc.*fmal, finetune"),
+        ("method=specialists+lm", "combine with no other"),
+        ("method=absent.py:Mine", "Cannot load the method"),
+        ("method=json:JSONDecoder", "no subclass"),
+        ("custom.weight=1", "not an option of method=fmal"),
+        ("launcher=slurm", "Add -m"),
+        ("continue_from=nowhere", "neither a run nor"),
+        ("config=absent.yaml", "Cannot read config=absent.yaml"),
+        ("memory.budget=900TB", "GB of RAM"),
         ("preset=big", "smoke, demo, paper"),
         ("step_per_task=5", "Did you mean steps_per_task"),
         ("steps_per_task=0", "at least 1"),
@@ -80,7 +137,7 @@ def test_help_explains_every_option_and_preset(capsys):
         ("fam.alpha=nan", "finite"),
         ("ppo.gamma=2", "from 0 to 1"),
         ("ppo.minibatches=4096", "at most 2048"),
-        ("memory.total=1", "number of tasks"),
+        ("memory.budget=20kB", "at least 25,240 bytes"),
         ("device=tpu", "auto, cpu"),
         ("starpilot", "key=value"),
     ],

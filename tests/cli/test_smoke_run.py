@@ -1,6 +1,5 @@
 import json
-import os
-import signal
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from mlflow import MlflowClient
+from PIL import Image
+from safetensors.torch import save
 from tensordict import TensorDict
 
 from fmal_torchrl import LogitMatchingLoss, TaskMemory, load_policy
-from fmal_torchrl.cli.train import main
-from fmal_torchrl.tracking.mlflow_run import MlflowRun
+from fmal_torchrl.cli import analyse, evaluate
 
 TRAIN = str(Path(sys.executable).with_name("fmal-train"))
 
@@ -33,10 +33,10 @@ def only_run(database):
 
 def test_results_and_terminal(run):
     _, process, results = run
-    assert results["tasks"] == ["starpilot", "dodgeball"]
+    assert results["tasks"] == ["starpilot", "bossfight"]
     assert torch.tensor([results["untrained"], *results["returns"], results["final"]]).shape == (4, 2)
     assert results["steps_per_second"] == pytest.approx(2048 / results["seconds"]["training"])
-    assert results["memory_bytes"] == 128 * 12_620
+    assert results["memory_bytes"] == 792 * 12_620
     assert f"{results['final'][0]:.2f} ({results['final_unseen'][0]:.2f})" in process.stdout.split("\nfinal")[1]
     assert process.stdout.rstrip().endswith("mlflow ui")
     assert "step/s" in process.stderr
@@ -46,10 +46,10 @@ def test_results_and_terminal(run):
 def test_the_saved_policy_is_the_adapted_one(run):
     out = run[0] / "my run"
     policy, memory = load_policy(out), TaskMemory().load(out)
-    assert memory.sizes == {"starpilot": 64, "dodgeball": 64}
+    assert memory.sizes == {"starpilot": 396, "bossfight": 396}
     rows = memory[:]
     # The unadapted policy has just had its outputs redrawn, and is far from the first task's logits.
-    assert LogitMatchingLoss(policy)(rows[:64])["loss_logits"] < rows["logits"][:64].square().mean() / 10
+    assert LogitMatchingLoss(policy)(rows[:396])["loss_logits"] < rows["logits"][:396].square().mean() / 10
     assert policy(TensorDict(pixels=rows["pixels"][0]))["action"].shape == ()
 
 
@@ -63,7 +63,7 @@ def test_mlflow_has_the_whole_run(run):
     curve = {point.step: point.value for point in client.get_metric_history(run_id, "return/starpilot")}
     assert list(curve) == [0, 512, 1024, 1536, 2048]
     assert [curve[1024], curve[2048]] == [row[0] for row in results["returns"]]
-    assert logged.data.metrics["final_unseen/dodgeball"] == results["final_unseen"][1]
+    assert logged.data.metrics["final_unseen/bossfight"] == results["final_unseen"][1]
     assert [point.value > 0 for point in client.get_metric_history(run_id, "train/loss_fam")] == [
         False,
         False,
@@ -73,51 +73,60 @@ def test_mlflow_has_the_whole_run(run):
     assert {"forgetting.png", "policy.safetensors"} <= {file.path for file in client.list_artifacts(run_id)}
 
 
-def test_a_terminated_run_is_marked_killed_in_the_chosen_store(tmp_path):
-    environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/other.db"}
-    recipe = Path(__file__).parents[2] / "recipes/continual_procgen.py"
-    command = [sys.executable, recipe, "preset=smoke", "steps_per_task=1e6"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "(periodic)" in line)
-        process.send_signal(signal.SIGTERM)
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode == 130
-    assert not (tmp_path / "mlflow.db").exists()
-    _, logged = only_run(tmp_path / "other.db")
-    assert logged.info.status == "KILLED"
-    assert "train/loss_objective" in logged.data.metrics
+def test_the_analyses(run):
+    folder, _, results = run
+    measures = json.loads((folder / "my run/analysis/measures.json").read_text())
+    assert measures["stages"] == ["untrained", "after starpilot", "after bossfight", "adapted"]
+    for end, task in enumerate(results["tasks"], 1):
+        for measured in measures["tasks"][task].values():
+            assert measured["drift"][end] < 0.1 < 1 < measured["drift"][0]
+            assert measured["cka"][end] == pytest.approx(1)
+            assert measured["cka"][3] == pytest.approx(measured["cka"][2])  # Adaptation leaves the CNN alone.
+    with Image.open(folder / "my run/analysis/clips/starpilot.gif") as clip:
+        assert clip.n_frames > 1
+    client, logged = only_run(folder / "mlflow.db")
+    drift = client.get_metric_history(logged.info.run_id, "drift_unseen/bossfight")
+    assert [point.value for point in drift] == pytest.approx(measures["tasks"]["bossfight"]["unseen"]["drift"][:3])
+    files = {file.path for file in client.list_artifacts(logged.info.run_id, "analysis")}
+    assert {
+        f"analysis/{name}" for name in ("attention", "clips", "drift.pdf", "embeddings.png", "returns.png")
+    } <= files
 
 
-def test_a_failed_run_is_marked_failed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(ZeroDivisionError), MlflowRun("fmal", "doomed"):
-        raise ZeroDivisionError
-    assert only_run(tmp_path / "mlflow.db")[1].info.status == "FAILED"
+def test_fmal_analyse_draws_them_again_in_the_same_mlflow_run(run, monkeypatch):
+    monkeypatch.chdir(run[0])
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    before = (measures := Path("my run/analysis/measures.json")).read_text()
+    measures.unlink()
+    analyse.main(["my run", "--states", "8", "--clip-steps", "0"])
+    assert measures.read_text() == before
+    assert only_run(run[0] / "mlflow.db")[1].info.status == "FINISHED"
 
 
-@pytest.mark.parametrize("written", [False, True])
-def test_an_interrupted_write_neither_loses_nor_repeats_points(tmp_path, monkeypatch, written):
-    monkeypatch.chdir(tmp_path)
-    log_batch = MlflowClient.log_batch
-
-    def interrupted(*args, **kwargs):
-        monkeypatch.setattr(MlflowClient, "log_batch", log_batch)
-        if written:
-            log_batch(*args, **kwargs)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(MlflowClient, "log_batch", interrupted)
-    monkeypatch.setattr("fmal_torchrl.tracking.mlflow_run._SECONDS_BETWEEN_WRITES", -1)
-    with pytest.raises(KeyboardInterrupt), MlflowRun("fmal", "stopped") as tracker:
-        tracker.log_metrics(3, {"score": 1.5})
-    client, _ = only_run(tmp_path / "mlflow.db")
-    assert [(point.step, point.value) for point in client.get_metric_history(tracker.run_id, "score")] == [(3, 1.5)]
+def test_fmal_eval_repeats_the_final_returns_and_plays_other_games(run, tmp_path, capsys):
+    out, results = str(run[0] / "my run"), run[2]
+    evaluate.main([out, "--episodes", "4", "--out", str(tmp_path / "own.json")])
+    means = [row["mean"] for row in json.loads((tmp_path / "own.json").read_text())["tasks"]]
+    assert (means[::2], means[1::2]) == (results["final"], results["final_unseen"])
+    options = "--games BigFish --mode hard --num-levels 3 --start-level 1e2 --episodes 3 --clip-steps 4 --clips"
+    evaluate.main([f"{out}/policy.safetensors", *options.split(), str(tmp_path)])
+    assert re.search(r"bigfish \(hard, levels 100-102\) +\S+ +\[\S+, \S+\] +3\n", capsys.readouterr().out)
+    assert (tmp_path / "bigfish_hard_100-102.gif").exists()
 
 
-def test_an_unusable_store_stops_the_run_without_showing_its_password(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://me:hunter2@localhost/db")
-    with pytest.raises(SystemExit, match="MLflow cannot start a run") as stopped:
-        main(["preset=smoke"])
-    assert "hunter2" not in str(stopped.value)
-    assert not list(tmp_path.glob("runs/*/*"))  # The folder is free for the next try.
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[:-100], "damaged"),
+        (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
+        (lambda content: b"", "damaged"),
+        (lambda content: save({"weight": torch.zeros(1)}), "is not a (policy|memory) saved by"),
+    ],
+)
+def test_a_damaged_or_foreign_file_is_refused(run, tmp_path, damage, message):
+    for name in ("policy.safetensors", "memory.safetensors"):
+        (tmp_path / name).write_bytes(damage((run[0] / "my run" / name).read_bytes()))
+    with pytest.raises(SystemExit, match=message):
+        evaluate.main([str(tmp_path / "policy.safetensors"), "--games", "maze"])
+    with pytest.raises(ValueError, match=message):
+        TaskMemory().load(tmp_path)

@@ -31,20 +31,20 @@ def agent():
 
 @pytest.fixture
 def rollout(agent):
-    ((rollout, _),) = collect_rollouts(agent, make_procgen("starpilot", num_envs=4), CONFIG, 1)
+    ((rollout, _),) = collect_rollouts(agent, make_procgen("starpilot", num_envs=4), ScaleReward(), CONFIG, 1)
     with torch.no_grad():  # Far enough from the collecting policy for both clips to bite.
         agent.policy_output.weight.normal_(std=0.1)
         agent.value_output.weight.add_(torch.randn(1, 256) / 10)
-    return rollout
+    return rollout.exclude("next", "logits").reshape(-1)
 
 
 def test_advantages_and_returns_equal_a_plain_calculation(agent):
     collected = [
         (rollout.clone().reshape(4, 64), returns)
-        for rollout, returns in collect_rollouts(agent, make_procgen("starpilot", num_envs=4), CONFIG, 3)
+        for rollout, returns in collect_rollouts(agent, make_procgen("starpilot", num_envs=4), ScaleReward(), CONFIG, 3)
     ]
     actions = iter(torch.cat([rollout["action"] for rollout, _ in collected], 1).T)
-    env = make_procgen("starpilot", num_envs=4).append_transform(ScaleReward(CONFIG.gamma))
+    env = make_procgen("starpilot", num_envs=4).append_transform(ScaleReward())
     replay = env.rollout(3 * 64, scripted(actions), break_when_any_done=False)
     assert sum(len(returns) for _, returns in collected) == replay["next", "done"].sum() > 3
     assert all(returns.equal(returns.round()) for _, returns in collected)  # Raw, not scaled.

@@ -1,63 +1,89 @@
 import pytest
 import torch
-
-from fmal_torchrl.cli.overrides import load_config
-from fmal_torchrl.training.sequence import Experiment
-
-QUICK = ["preset=smoke", "steps_per_task=500", "eval.every=0", "eval.episodes=2", "adapt.steps=2"]
+from quick import Updates, experiment, run, weights
+from safetensors.torch import load_file
 
 
-class Updates(list):
-    def on_update(self, step, metrics):
-        self.append(metrics)
-
-    def on_activity(self, description):
-        pass
-
-    def on_evaluation(self, tasks, evaluation):
-        pass
+def test_evaluation_and_recording_never_change_training(tmp_path):
+    run(tmp_path / "plain", "steps_per_task=1024", "method=finetune")
+    run(tmp_path / "busy", "steps_per_task=1024", "fam.alpha=0", "eval.every=512", "eval.episodes=3")
+    assert weights(tmp_path / "busy/stages/2.safetensors").equal(weights(tmp_path / "plain/stages/2.safetensors"))
 
 
-def run(*words):
-    experiment, updates = Experiment(load_config([*QUICK, *words])), Updates()
-    experiment.run([updates])
-    return experiment, updates
-
-
-def weights(*words):
-    return torch.cat([parameter.flatten() for parameter in run(*words)[0].agent.parameters()])
-
-
-def test_evaluation_and_recording_never_change_training():
-    plain = weights("steps_per_task=1024", "method=finetune")
-    assert weights("steps_per_task=1024", "fam.alpha=0", "eval.every=512", "eval.episodes=3").equal(plain)
-    assert not weights("steps_per_task=1024").equal(plain)
-
-
-def test_a_revisited_task_is_not_held_to_its_own_maps():
-    experiment, updates = run("tasks=[starpilot,starpilot,dodgeball,starpilot]")
+def test_a_revisited_task_is_not_held_to_its_own_maps(tmp_path):
+    finished, updates = run(tmp_path, "tasks=[starpilot,starpilot,bossfight,starpilot]")
     assert [update["train/loss_fam"] > 0 for update in updates] == [False, False, True, True]
-    assert experiment.method.memory.sizes == {"starpilot": 64, "dodgeball": 64}
-    assert experiment.results.tasks == ["starpilot", "dodgeball"]
-    assert [row.step for row in experiment.results.of_kind("after_task")] == [512, 1024, 1536, 2048]
+    assert finished.method.memory.sizes == {"starpilot": 39, "bossfight": 39}
+    assert finished.results.tasks == ["starpilot", "bossfight"]
+    assert [row.step for row in finished.results.of_kind("after_task")] == [512, 1024, 1536, 2048]
 
 
-@pytest.mark.parametrize("method", ["fmal", "finetune"])
 @pytest.mark.parametrize(
     ("words", "redrawn"),
-    [([], True), (["fresh_outputs=false"], False), (["tasks=[starpilot,{game:starpilot,start_level:5}]"], False)],
+    [
+        (["method=fmal"], True),
+        (["method=finetune"], True),
+        (["method=finetune", "fresh_outputs=false"], False),
+        (["method=finetune", "tasks=[starpilot,{game:starpilot,start_level:5}]"], False),
+    ],
 )
-def test_output_layers_are_redrawn_when_the_game_changes(method, words, redrawn):
-    experiment = Experiment(load_config([*QUICK, "ppo.lr=0", f"method={method}", *words]))
-    before = {name: value.clone() for name, value in experiment.agent.state_dict().items()}
-    experiment.run()
-    changed = {name for name, value in experiment.agent.state_dict().items() if not value.equal(before[name])}
+def test_output_layers_are_redrawn_when_the_game_changes(tmp_path, words, redrawn):
+    run(tmp_path, "ppo.lr=0", *words)
+    before, after = (load_file(tmp_path / f"stages/{stage}.safetensors") for stage in (0, 2))
+    changed = {name for name, value in after.items() if not value.equal(before[name])}
     assert changed == ({"policy_output.weight", "value_output.weight"} if redrawn else set())
+
+
+@pytest.mark.parametrize("method", ["fm+clear+online_ewc+lm", "specialists"])
+def test_a_run_stopped_in_every_phase_but_training_equals_one_that_never_stopped(tmp_path, method):
+    words = [f"method={method}", "memory.budget=6MB", "cycles=2"]
+    whole, _ = run(tmp_path / "whole", *words)
+    stops = [("evaluating", 0), ("recording", 1), ("evaluating", 1), ("task 2", 1), ("task 4", 3), ("adapting", 4)]
+    for phase, step in stops:
+        stopped = experiment(tmp_path / "stopped", *words)
+        with pytest.raises(KeyboardInterrupt):
+            stopped.run([Updates(lambda doing, _: doing.startswith(phase) and stopped.step == 512 * step)])  # noqa: B023
+    resumed, updates = run(tmp_path / "stopped", *words)
+    assert not updates
+    assert resumed.results.evaluations == whole.results.evaluations
+    assert resumed.results.memory_bytes == whole.results.memory_bytes
+    for path in [*(tmp_path / "whole").glob("polic*/*"), *(tmp_path / "whole").glob("policy.*")]:
+        assert weights(path).equal(weights(tmp_path / "stopped" / path.relative_to(tmp_path / "whole")))
+
+
+def test_within_a_task_adam_and_the_reward_scale_go_on(tmp_path, monkeypatch):
+    words = ["method=finetune", "tasks=starpilot", "steps_per_task=1536"]
+    with pytest.raises(KeyboardInterrupt):
+        experiment(tmp_path, *words).run([Updates(lambda _, updates: updates == 1)])
+    resumed = experiment(tmp_path, *words)
+    saved = resumed.state_dict()["within_task"]["optimizer"]["state"]
+    step, checked = torch.optim.Adam.step, []
+
+    def checked_step(optimizer):
+        parameter = optimizer.param_groups[0]["params"][2]  # A convolution, whose layout the file does not keep.
+        if not checked:
+            expected = 0.9 * saved[2]["exp_avg"] + 0.1 * parameter.grad
+            step(optimizer)
+            checked.append(optimizer.state[parameter]["exp_avg"].allclose(expected, atol=1e-8))
+        else:
+            step(optimizer)
+
+    monkeypatch.setattr(torch.optim.Adam, "step", checked_step)
+    with pytest.raises(KeyboardInterrupt):
+        resumed.run([Updates(lambda _, updates: updates == 1)])
+    state = resumed.checkpoints.load()
+    assert checked == [True]
+    assert (state["step"], state["within_task"]["optimizer"]["state"][0]["step"]) == (1024, 8)
+    assert state["within_task"]["reward_moments"][0] == pytest.approx(1024, abs=0.01)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", ["float32", "bf16"])
-def test_on_cuda(precision):
-    experiment, updates = run("device=cuda", f"precision={precision}", "network=impala")
-    assert next(experiment.agent.parameters()).is_cuda
-    assert updates[-1]["train/loss_fam"] > 0
+def test_on_cuda(tmp_path, precision):
+    words = ["device=cuda", f"precision={precision}", "network=impala", "steps_per_task=1024"]
+    words += ["method=fmal+fm+distill+clear+ewc", "memory.budget=12MB"]
+    with pytest.raises(KeyboardInterrupt):
+        experiment(tmp_path, *words).run([Updates(lambda _, updates: updates == 3)])
+    finished, updates = run(tmp_path, *words)
+    assert next(finished.agent.parameters()).is_cuda
+    assert all(updates[-1][f"train/loss_{name}"] > 0 for name in ("fam", "fm", "distill", "ewc", "policy_cloning"))

@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import pytest
+from quick import experiment, run, train, weights
+
+from fmal_torchrl import load_policy
+from fmal_torchrl.cli.overrides import load_config
+from fmal_torchrl.methods.names import METHODS
+
+OWN = f"{Path(__file__).parents[2] / 'recipes/custom_method.py'}:AnchorCnn"
+STATE, STATE_WITH_FEATURES, UNROLL = 12_620, 12_620 + 2 * 2048, 21 * 12_365
+CNN = 4 * (16 * 49 + 32 * 145 + 32 * 289)
+ACTOR = CNN + 4 * (256 * 2049 + 15 * 257)
+# Each method's terms, its bytes under a budget of 1MB (10MB with EWC), and the method of its training alone.
+EXPECTED = {
+    "fmal": ({"fam"}, 78 * STATE, "fam"),
+    "finetune": (set(), 0, None),
+    "fam": ({"fam"}, 78 * STATE, None),
+    "lm": (set(), 78 * STATE, "finetune"),
+    "fm": ({"fm"}, 58 * STATE_WITH_FEATURES, None),
+    "fm_lm": ({"fm"}, 58 * STATE_WITH_FEATURES, "fm"),
+    "distill": ({"distill"}, 78 * STATE, None),
+    "der": ({"logits"}, 78 * STATE, None),
+    "clear": ({"vtrace", "policy_cloning", "value_cloning"}, 3 * UNROLL, None),
+    "ewc": ({"ewc"}, 4 * ACTOR, None),
+    "online_ewc": ({"ewc"}, 2 * ACTOR, None),
+    "specialists": (set(), ACTOR, None),
+    "fmal+ewc": ({"fam", "ewc"}, 4 * ACTOR + 104 * STATE, "fam+ewc"),
+    "clear+lm": ({"vtrace", "policy_cloning", "value_cloning"}, UNROLL + 38 * STATE, "clear+lm unadapted"),
+    OWN: ({"anchor"}, CNN, None),
+}
+
+
+@pytest.mark.parametrize("method", [*METHODS, "fmal+ewc", "clear+lm", OWN], ids=lambda text: text[-11:])
+def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, store):
+    terms, kept, unadapted = EXPECTED[method]
+    results = train(tmp_path, f"method={method}", *["memory.budget=10MB"] * ("ewc" in method))
+    metrics = store.get_run(results["mlflow_run_id"]).data.metrics
+    active = {
+        key.removeprefix("train/loss_") for key, value in metrics.items() if key.startswith("train/loss_") and value
+    }
+    assert active == terms | {"objective", "critic", "entropy"}
+    assert results["memory_bytes"] == metrics["memory_bytes"] == kept
+    assert (results["unadapted"] or {}).get("method") == unadapted
+    assert unadapted or results["final"] == results["returns"][-1]
+
+
+def test_a_specialist_is_untouched_by_other_tasks(tmp_path):
+    finished, _ = run(tmp_path / "a", "method=specialists")
+    run(tmp_path / "b", "method=specialists", "tasks=[bigfish,bossfight]")
+    assert weights(tmp_path / "a/policies/bossfight.safetensors").equal(
+        weights(tmp_path / "b/policies/bossfight.safetensors")
+    )
+    untrained, first, second, final = finished.results.evaluations
+    assert final.train == [first.train[0], second.train[1]]
+    assert first.train[1] == untrained.train[1]
+    with pytest.raises(ValueError, match=r"one policy per task.*bossfight\.safetensors"):
+        load_policy(tmp_path / "a")
+
+
+def test_a_users_method_has_options_and_resumes_with_its_attributes(tmp_path):
+    assert load_config([f"method={OWN}+lm", "custom.weight=5e-1"]).custom == {"weight": 0.5}
+    with pytest.raises(ValueError, match=r"Did you mean custom\.weight"):
+        load_config([f"method={OWN}", "custom.wieght=1"])
+    finished, _ = run(tmp_path, f"method={OWN}", "tasks=starpilot")
+    resumed = experiment(tmp_path, f"method={OWN}", "tasks=starpilot")
+    assert all(map(lambda a, b: a.equal(b), resumed.method.parts[OWN].anchors, finished.agent.cnn.parameters()))
+    assert resumed.method.parts[OWN].nbytes == CNN
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["method=ewc"], "at least 8,690,"),
+        (["method=clear", "clear.unroll=32"], "less than"),
+        (["method=clear", "memory.budget=9k"], "one unroll"),
+    ],
+)
+def test_a_method_that_cannot_fit_is_refused_before_training(tmp_path, words, message):
+    with pytest.raises(ValueError, match=message):
+        experiment(tmp_path, *words)

@@ -1,0 +1,108 @@
+import csv
+from dataclasses import asdict
+
+import pytest
+
+from fmal_torchrl.cli import report
+from fmal_torchrl.cli.overrides import load_config
+from fmal_torchrl.envs.games import Task
+from fmal_torchrl.report.selection import Found, find_in_folders, make_rows
+from fmal_torchrl.training.results import Evaluation, Results
+
+HOSTILE = r"=<b>$\x_1{&%|"
+SETUP = dict.fromkeys(["device", "threads", "precision", "engine", "fmal-torchrl"], "any")
+
+
+def write_run(folder, method, seed, returns, final, *words, names=("starpilot", "coinrun"), **entries):
+    """Untrained, the two tasks score 2.5 and 5: the zeros of Procgen's scale, whose ones are 64 and 10."""
+    rows = [
+        (0, "untrained", [2.5, 5]),
+        (100, "after_task", returns[0]),
+        (200, "after_task", returns[1]),
+        (200, "final", final),
+    ]
+    evaluations = [Evaluation(step, kind, 128, row, [0.1, 0.1], [2.5, 5], [0.1, 0.1]) for step, kind, row in rows]
+    seconds = {"training": 60, "recording": 30, "adaptation": 30}
+    entries = {"settings": {}, "config": asdict(load_config([f"seed={seed}", *words])), "setup": SETUP} | entries
+    definitions = [Task("starpilot"), Task("coinrun")]
+    results = Results(list(names), list(names), definitions, 100, evaluations, 1, seconds, method, **entries)
+    results.save(folder / "results.json")
+
+
+def table(out, name):
+    with (out / f"tables/{name}.csv").open(encoding="utf-8-sig") as file:
+        return {next(iter(row.values())): row for row in csv.DictReader(file)}
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    runs, names = tmp_path_factory.mktemp("runs"), (HOSTILE, "coinrun")
+    write_run(runs / "0", "specialists", 0, [[12.5, 5], [12.5, 9]], [12.5, 9], names=names)
+    unadapted = {"method": "finetune", "settings": {}, "memory_bytes": 0}
+    for seed, kept in enumerate([7.5, 10.5]):
+        write_run(
+            runs / f"lm/{seed}", "lm", seed, [[12.5, 6], [2.5, 10]], [kept, 9], memory_bytes=3e6, unadapted=unadapted
+        )
+    write_run(runs / "lm/again", "lm", 1, [[0, 0], [0, 0]], [0, 0])
+    write_run(runs / HOSTILE, "lm", 2, [[0, 0], [0, 0]], [0, 0], "ppo.lr=0.1")
+    for name, file in [("unfinished", "config.json"), ("cut", "results.json")]:
+        (runs / name).mkdir()
+        (runs / name / file).write_text("{")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(runs)
+        report.main([".", "lm", "--out", "report", "--no-mlflow"])
+    return runs / "report"
+
+
+def test_a_worked_example(out):
+    means = table(out, "mean")
+    expected = {
+        "Seeds": 2,
+        "Specialist score": (0.75 + 0.9) / 2,
+        "Specialist score low": 0.75,
+        "Specialist score high": 0.9,
+        "Worst task": 0.65,
+        "Plasticity": (1 + 5 / 4) / 2,
+        "Normalised performance": (6.5 / 61.5 + 4 / 5) / 2,
+        "Backward transfer": -3.5 / 61.5,
+        "Forward transfer": 1 / 5,
+        "CORA forgetting": 10 * 10 / 12.5,
+        "CORA zero-shot transfer": 10 * 1 / 10,
+        "MB kept": 3,
+        "Minutes": 2,
+    }
+    assert {key: float(means["lm"][key]) for key in expected} == pytest.approx(expected)
+    assert [float(means["finetune"][key]) for key in ("Specialist score", "MB kept", "Minutes")] == [0.625, 0, 1]
+    assert (means["specialists"]["Specialist score"], means["specialists"]["Specialist score low"]) == ("1.0", "")
+    assert table(out, "mean_unseen")["lm"]["Specialist score"] == "undefined"
+
+
+def test_it_says_what_it_left_out(out):
+    reasons = {run: row["Reason"] for run, row in table(out, "left_out").items()}
+    assert len(reasons) == 4
+    assert reasons[f"'{HOSTILE}"] == "its protocol differs: ppo.lr is 0.1, not 0.0005"
+    assert reasons["lm/again"].endswith("seed of lm/1")
+    assert reasons["unfinished"] == "it has not finished"
+    assert "damaged" in reasons["cut"]
+
+
+def test_names_stay_text_and_the_page_stands_alone(out):
+    page = (out / "index.html").read_text()
+    assert "<b>" not in page
+    assert "=&lt;b&gt;" in page
+    assert page.count("src=") == page.count('src="data:image/png;base64,iVBOR') == 3
+    assert f"'{HOSTILE}" in table(out, "returns")["lm"]
+    for name in ("returns", "left_out"):
+        escaped = r"=\textless{}b\textgreater{}\$\textbackslash{}x\_1\{\&\%\textbar{}"
+        assert escaped in (out / f"tables/{name}.tex").read_text()
+        assert r"=\<b\>\$\\x\_1{\&%\|" in (out / f"tables/{name}.md").read_text()
+    assert (out / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_settings_make_rows_of_their_own(tmp_path):
+    for index, (alpha, fresh) in enumerate([(0.1, True), (0.2, True), (0.1, False)]):
+        settings = {"fresh_outputs": fresh, "fam.alpha": alpha, "fam.p": 1}
+        write_run(tmp_path / str(index), "fam", 0, [[0, 0], [0, 0]], [0, 0], settings=settings)
+    find_in_folders([tmp_path], found := Found())
+    labels = [row.label for row in make_rows(found)]
+    assert labels == ["fam (fam.alpha=0.1)", "fam (fam.alpha=0.2)", "fam (fresh_outputs=false, fam.alpha=0.1)"]

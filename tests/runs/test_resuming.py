@@ -1,0 +1,173 @@
+import errno
+import json
+import lzma
+import os
+import shutil
+import signal
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from quick import train, weights
+
+from fmal_torchrl import TaskMemory
+from fmal_torchrl.cli.train import main
+from fmal_torchrl.tracking.terminal import Progress
+from fmal_torchrl.training import ppo
+from fmal_torchrl.training.checkpoints import Checkpoints
+from fmal_torchrl.training.results import Results
+
+pytestmark = pytest.mark.usefixtures("store")
+ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
+
+
+def contents(out):
+    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+def logged_run(store, out):
+    key = json.loads((out / "tracking.json").read_text())["key"]
+    experiment = store.get_experiment_by_name("fmal").experiment_id
+    (run,) = store.search_runs([experiment], f"tags.`fmal.key` = '{key}'")
+    return run.info.status, [point.step for point in store.get_metric_history(run.info.run_id, "train/task")]
+
+
+def in_update(patch, count, action):
+    """Has `action` change the terms of that many-th minibatch."""
+    original, calls = ppo.backpropagate, iter(range(1, 10**6))
+    patch.setattr(ppo, "backpropagate", lambda *args: (action if next(calls) == count else dict)(original(*args)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2], ids=str)
+def test_a_signal_saves_first_and_the_same_mlflow_run_goes_on(tmp_path, store, number, capsys):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        in_update(patch, 10, lambda _: signal.raise_signal(number))
+        train(tmp_path, *ONE_TASK)
+    assert logged_run(store, tmp_path) == ("KILLED", [512, 1024])
+    train(tmp_path, *ONE_TASK, "device=cpu", "tasks=[StarPilot]")
+    assert "at step 1,024" in capsys.readouterr().err
+    assert logged_run(store, tmp_path) == ("FINISHED", [512, 1024, 1536, 2048])
+
+
+def test_a_damaged_checkpoint_costs_steps_but_repeats_no_point(tmp_path, store, capsys):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        in_update(patch, 13, lambda _: signal.raise_signal(signal.SIGTERM))
+        train(tmp_path, *ONE_TASK, "checkpoint_minutes=0")
+    os.truncate(max((tmp_path / "checkpoints").iterdir()), 1000)
+    with (tmp_path / "metrics.jsonl").open("a") as journal:
+        journal.write('{"step": 20')
+    train(tmp_path, *ONE_TASK)
+    said = capsys.readouterr().err
+    assert "Falling back" in said
+    assert "at step 1,024" in said
+    assert logged_run(store, tmp_path) == ("FINISHED", [512, 1024, 1536, 2048])
+
+
+def test_a_finished_run_is_left_alone(tmp_path, capsys):
+    train(tmp_path, *ONE_TASK)
+    before = contents(tmp_path)
+    main([f"config={tmp_path / 'config.json'}"])
+    assert "already finished" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"seed \(0 there, 1 here\), ppo.lr \(0.0005 there, 0.1 here\)\."):
+        train(tmp_path, *ONE_TASK, "seed=1", "ppo.lr=0.1", "device=cpu")
+    assert contents(tmp_path) == before
+
+
+def test_a_second_process_is_turned_away(tmp_path):
+    with FileLock(tmp_path / ".lock"), pytest.raises(SystemExit, match="Another process is using"):
+        train(tmp_path, *ONE_TASK)
+    assert not (tmp_path / "config.json").exists()
+
+
+def test_an_unwritable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match=r"Not a directory.*file/run"):
+        train(tmp_path / "file/run", *ONE_TASK)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, store):
+    (tmp_path / "out").mkdir()
+
+    def fill_disk(self, step, metrics):
+        if step == 1536:
+            newest = max((tmp_path / "out/checkpoints").iterdir())
+            newest.with_name(f"{int(newest.stem) + 1:06}.safetensors.partial").symlink_to("/dev/full")
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(SystemExit, match=f"{os.strerror(errno.ENOSPC)}.*checkpoints"),
+    ):
+        patch.setattr(Progress, "on_update", fill_disk)
+        train(tmp_path / "out", *ONE_TASK, "checkpoint_minutes=0")
+    assert Checkpoints(tmp_path / "out").load()["step"] == 1024
+    train(tmp_path / "out", *ONE_TASK)
+    assert logged_run(store, tmp_path / "out") == ("FINISHED", [512, 1024, 1536, 2048])
+
+
+def test_a_non_finite_loss_reaches_no_checkpoint(tmp_path, store, monkeypatch):
+    in_update(monkeypatch, 6, lambda terms: terms | {"loss_critic": torch.tensor(torch.inf)})
+    with pytest.raises(SystemExit, match="not finite in loss_critic"):
+        train(tmp_path, *ONE_TASK, "checkpoint_minutes=0")
+    assert Checkpoints(tmp_path).load()["step"] == 512
+    assert logged_run(store, tmp_path) == ("FAILED", [512])
+
+
+def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, store):
+    tasks = "tasks=[starpilot,bossfight,bigfish]"
+    whole = train(tmp_path / "whole", tasks)
+    train(tmp_path / "sweep/one", "method=finetune", "tasks=starpilot")
+    train(tmp_path / "sweep/two", f"continue_from={tmp_path / 'sweep/one'}")  # One task serves any method.
+    before = contents(tmp_path / "sweep")
+    extended = train(tmp_path / "three", tasks, f"continue_from={tmp_path / 'sweep'}")
+    assert contents(tmp_path / "sweep") == before
+    assert (extended["evaluations"], extended["memory_bytes"]) == (whole["evaluations"], whole["memory_bytes"])
+    assert weights(tmp_path / "three/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
+    assert logged_run(store, tmp_path / "three") == ("FINISHED", [512, 1024, 1536])
+    times = [
+        json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[line])["time"]
+        for name, line in [("sweep/one", 1), ("three", 0)]
+    ]
+    assert times[0] == times[1]  # The first task was not trained again.
+    for word, message in [
+        ("method=lm", "method"),
+        ("seed=1", "seed"),
+        ("tasks=[bossfight,starpilot,maze]", "must begin"),
+    ]:
+        with pytest.raises(SystemExit, match=f"Cannot continue.*{message}"):
+            train(tmp_path / "refused", tasks, word, f"continue_from={tmp_path / 'sweep/two'}")
+    assert not (tmp_path / "refused").exists()
+
+
+def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp_path):
+    words = ["eval.every=512", "steps_per_task=1024", "shift_levels=true"]
+    train(tmp_path / "one", *words, "tasks=starpilot")
+    extended = train(tmp_path / "two", *words, "tasks=[starpilot,starpilot]", f"continue_from={tmp_path / 'one'}")
+    assert extended["tasks"] == TaskMemory().load(tmp_path / "two").tasks == ["starpilot", "starpilot_easy_5-9"]
+    assert extended["evaluations"][1]["unseen"] == [None, None]
+    assert None not in extended["untrained_unseen"] + extended["returns_unseen"][0]
+
+
+def test_a_run_of_format_1_opens_and_resumes(tmp_path, store, capsys):
+    with (
+        lzma.open(Path(__file__).parents[1] / "data/format_1/runs.tar.xz") as file,
+        tarfile.open(fileobj=file) as archive,
+    ):
+        for member in archive:
+            (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
+            with (tmp_path / member.name).open("wb") as target:
+                shutil.copyfileobj(archive.extractfile(member), target)
+    stored = json.loads((tmp_path / "finished/results.json").read_text())
+    assert Results.load(tmp_path / "finished").evaluations[-1].train == stored["final"]
+    main([f"config={tmp_path / 'finished/config.json'}", f"out={tmp_path / 'finished'}"])
+    assert "already finished" in capsys.readouterr().out
+    main([f"config={tmp_path / 'stopped/config.json'}", f"out={tmp_path / 'stopped'}"])
+    assert "at step 1,536" in capsys.readouterr().err
+    resumed = Results.load(tmp_path / "stopped")
+    assert (resumed.of_kind("after_task")[0].train, resumed.memory_bytes) == (
+        stored["returns"][0],
+        stored["memory_bytes"],
+    )
+    assert logged_run(store, tmp_path / "stopped") == ("FINISHED", [512, 1024, 1536, 2048])
