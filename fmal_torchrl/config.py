@@ -98,7 +98,7 @@ class EvalConfig:
 
 @dataclass
 class AnalysisConfig:
-    states: int = option(64, "States per task and set of levels to analyse; 0 draws only the returns.", high=1024)
+    states: int = option(64, "States per task and set of levels to analyse; 0 for no analysis.", high=1024)
     clip_steps: int = option(150, "Length of each task's clip; 0 for none.", high=5000)
 
 

@@ -2,6 +2,10 @@ import os
 
 import pytest
 import torch
+from torchrl.envs import StepCounter
+
+from fmal_torchrl.tracking.store import Store
+from fmal_torchrl.training.games import Games
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -20,7 +24,18 @@ def shared_store(tmp_path_factory):
 @pytest.fixture
 def store(shared_store, monkeypatch):
     """A client of the MLflow store that commands log to. Tests share it, since creating one takes seconds."""
-    from fmal_torchrl.tracking.store import Store
-
     monkeypatch.chdir(shared_store)
     return Store("fmal").client
+
+
+class ShortAndScored(StepCounter):
+    def _step(self, tensordict, next_tensordict):
+        next_tensordict["reward"] += tensordict["action"][:, None] + next_tensordict["level"][:, None] % 7
+        return super()._step(tensordict, next_tensordict)
+
+
+@pytest.fixture
+def short_episodes(monkeypatch):
+    """Cuts the episodes of recording and evaluation short. Each action adds to the return, so that policies differ."""
+    make = Games.make_for_episodes
+    monkeypatch.setattr(Games, "make_for_episodes", lambda *args: make(*args).append_transform(ShortAndScored(8)))

@@ -38,14 +38,14 @@ def analyse(out: Path, config: RunConfig, log_metrics: Callable[[int, Mapping[st
     results, folder = Results.load(out), out / "analysis"
     save_forgetting_plot(results, f"{short_name(config.method)}, seed {config.seed}", out / "forgetting")
     stages = ["untrained", *(f"after {task}" for task in results.sequence), *["adapted"] * bool(results.unadapted)]
-    rows = [evaluation.train for evaluation in results.evaluations if evaluation.kind != "periodic"]
-    save_return_matrix(stages, results.tasks, np.array(rows[: len(stages)]), folder / "returns")
     run = _FinishedRun(out, config, results)
     if config.analysis.clip_steps:
         for name, task in zip(results.tasks, results.definitions, strict=True):
             policy, path = run.actor(delivered_file(out, name)), folder / f"clips/{name}.gif"
             save_clip(policy, run.games, task, config.analysis.clip_steps, config.eval.greedy, path)
     if config.analysis.states:
+        rows = [evaluation.train for evaluation in results.evaluations if evaluation.kind != "periodic"]
+        save_return_matrix(stages, results.tasks, np.array(rows[: len(stages)]), folder / "returns")
         measures = _follow_states(run, stages, folder)
         write_json(folder / "measures.json", FORMAT_VERSION, {"stages": stages, "tasks": _plain(measures)})
         for stage in range(len(stages)):

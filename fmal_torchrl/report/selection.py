@@ -63,9 +63,9 @@ def find_in_folders(folders: Iterable[Path], found: Found) -> None:
             if place.resolve() in visited or place.name == "mlruns":  # MLflow's artifacts are copies.
                 subfolders.clear()
             elif "results.json" in files:
-                found.read(root, place / "results.json")
+                found.read(str(place), place / "results.json")
             elif "config.json" in files:
-                found.left_out[root] = "it has not finished"
+                found.left_out[str(place)] = "it has not finished"
             visited.add(place.resolve())
 
 

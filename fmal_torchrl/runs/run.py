@@ -75,7 +75,7 @@ def log_results(out: Path, config: RunConfig, tracker: MlflowRun) -> None:
     from fmal_torchrl.analysis.run_analysis import analyse
 
     analyse(out, config, tracker.log_metrics)
-    tracker.log_files([out / "forgetting.png", out / "analysis"])
+    tracker.log_files(path for path in (out / "forgetting.png", out / "analysis") if path.exists())
     results = Results.load(out)
     tracker.log_metrics(results.evaluations[-1].step, {"analysis_seconds": time.perf_counter() - start})
 

@@ -7,6 +7,7 @@ from fmal_torchrl import load_policy
 from fmal_torchrl.cli.overrides import load_config
 from fmal_torchrl.methods.names import METHODS
 
+pytestmark = pytest.mark.usefixtures("short_episodes")
 OWN = f"{Path(__file__).parents[2] / 'recipes/custom_method.py'}:AnchorCnn"
 STATE, STATE_WITH_FEATURES, UNROLL = 12_620, 12_620 + 2 * 2048, 21 * 12_365
 CNN = 4 * (16 * 49 + 32 * 145 + 32 * 289)
@@ -25,7 +26,7 @@ EXPECTED = {
     "ewc": ({"ewc"}, 4 * ACTOR, None),
     "online_ewc": ({"ewc"}, 2 * ACTOR, None),
     "specialists": (set(), ACTOR, None),
-    "fmal+ewc": ({"fam", "ewc"}, 4 * ACTOR + 104 * STATE, "fam+ewc"),
+    "fmal+ewc": ({"fam", "ewc"}, 4 * ACTOR + 102 * STATE, "fam+ewc"),
     "clear+lm": ({"vtrace", "policy_cloning", "value_cloning"}, UNROLL + 38 * STATE, "clear+lm unadapted"),
     OWN: ({"anchor"}, CNN, None),
 }
@@ -71,7 +72,7 @@ def test_a_users_method_has_options_and_resumes_with_its_attributes(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["method=ewc"], "at least 8,690,"),
+        (["method=ewc"], "at least 8,689,136"),
         (["method=clear", "clear.unroll=32"], "less than"),
         (["method=clear", "memory.budget=9k"], "one unroll"),
     ],

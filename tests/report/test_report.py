@@ -13,7 +13,7 @@ HOSTILE = r"=<b>$\x_1{&%|"
 SETUP = dict.fromkeys(["device", "threads", "precision", "engine", "fmal-torchrl"], "any")
 
 
-def write_run(folder, method, seed, returns, final, *words, names=("starpilot", "coinrun"), **entries):
+def write_run(folder, method, seed, returns, final, *words, names=(HOSTILE, "coinrun"), **entries):
     """Untrained, the two tasks score 2.5 and 5: the zeros of Procgen's scale, whose ones are 64 and 10."""
     rows = [
         (0, "untrained", [2.5, 5]),
@@ -36,8 +36,8 @@ def table(out, name):
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
-    runs, names = tmp_path_factory.mktemp("runs"), (HOSTILE, "coinrun")
-    write_run(runs / "0", "specialists", 0, [[12.5, 5], [12.5, 9]], [12.5, 9], names=names)
+    runs = tmp_path_factory.mktemp("runs")
+    write_run(runs / "0", "specialists", 0, [[12.5, 5], [12.5, 9]], [12.5, 9])
     unadapted = {"method": "finetune", "settings": {}, "memory_bytes": 0}
     for seed, kept in enumerate([7.5, 10.5]):
         write_run(

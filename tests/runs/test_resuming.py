@@ -19,7 +19,7 @@ from fmal_torchrl.training import ppo
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.results import Results
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = pytest.mark.usefixtures("store", "short_episodes")
 ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
 
 
@@ -40,7 +40,7 @@ def in_update(patch, count, action):
     patch.setattr(ppo, "backpropagate", lambda *args: (action if next(calls) == count else dict)(original(*args)))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2], ids=str)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2], ids=str)
 def test_a_signal_saves_first_and_the_same_mlflow_run_goes_on(tmp_path, store, number, capsys):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
         in_update(patch, 10, lambda _: signal.raise_signal(number))

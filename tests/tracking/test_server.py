@@ -17,6 +17,8 @@ from fmal_torchrl.tracking.terminal import Progress
 
 ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
 
+pytestmark = pytest.mark.usefixtures("short_episodes")
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -3,6 +3,8 @@ import torch
 from quick import Updates, experiment, run, weights
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.usefixtures("short_episodes")
+
 
 def test_evaluation_and_recording_never_change_training(tmp_path):
     run(tmp_path / "plain", "steps_per_task=1024", "method=finetune")
