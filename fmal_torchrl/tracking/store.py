@@ -39,6 +39,7 @@ class Store:
 
     def __init__(self, experiment: str, *, create: bool = True) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Read at import.
+        os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # It would print the URI's password.
         os.environ.update(_SETTINGS | {name: os.environ[name] for name in _SETTINGS if name in os.environ})
         import mlflow
 

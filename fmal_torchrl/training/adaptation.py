@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from fmal_torchrl.checks import real_number, whole_number
-from fmal_torchrl.frames import take
+from fmal_torchrl.frames import SCALE_KEY, take, unpack_frames
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.objectives.actor import actor_feature_maps, actor_logits, find_logits_key
 from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
@@ -46,11 +46,9 @@ def adapt_policy(
     with torch.enable_grad(), _frozen_cnn(adapted, probe, memory.layer) as (cnn, dense):
         optimizer = torch.optim.Adam(dense, lr=real_number("lr", lr), fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        with _replaying_cnn(adapted, cnn, memory) as select_rows:
+        with _replaying_cnn(adapted, cnn, memory) as prepare:
             for _ in range(steps):
-                batch = memory.sample(batch_size, generator=generator)
-                select_rows(batch["index"])
-                loss(batch)["loss_logits"].backward()
+                loss(prepare(memory.sample(batch_size, generator=generator)))["loss_logits"].backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
@@ -83,8 +81,8 @@ def _frozen_cnn(
 @contextmanager
 def _replaying_cnn(
     actor: TensorDictModuleBase, cnn: set[nn.Parameter], memory: TaskMemory
-) -> Iterator[Callable[[Tensor], None]]:
-    """Computes the frozen part once for all rows. Yields a function that says which rows come next."""
+) -> Iterator[Callable[[TensorDictBase], TensorDictBase]]:
+    """Computes the frozen part once for all rows. Yields a function to pass each sample through."""
     chunks = memory[:].split(128)
     frozen = [part for part in actor.modules() if (own := set(part.parameters())) and own <= cnn]
     first_calls = _calls(actor, frozen, chunks[0])
@@ -97,15 +95,35 @@ def _replaying_cnn(
         and sum(other is part for other, _ in first_calls) == 1
     ]
     if not reusable:
-        yield lambda rows: None
+        yield lambda batch: batch
         return
     block = reusable[-1]
     outputs = torch.cat([output for chunk in chunks for _, output in _calls(actor, [block], chunk)])
 
-    def select_rows(rows: Tensor) -> None:
+    def replay(rows: Tensor) -> None:
         block.forward = lambda *args, **kwargs: take(outputs, rows)
 
-    yield select_rows
+    # Restoring float frames would take most of a step. Where only the block reads them, blank ones will do.
+    blanks: dict[int, TensorDictBase] = {}
+
+    def blanked(batch: TensorDictBase) -> TensorDictBase:
+        if len(batch) not in blanks:
+            frames = unpack_frames(batch).select(*batch[SCALE_KEY].keys(True, True))
+            weights = next(actor.parameters())
+            blanks[len(batch)] = frames.apply(lambda values: weights.new_zeros(values.shape))
+        return batch.exclude(SCALE_KEY).copy().update(blanks[len(batch)])
+
+    replay(torch.arange(len(chunks[0])))
+    with torch.no_grad():
+        can_blank = SCALE_KEY in chunks[0] and torch.equal(
+            *(actor_logits(actor, batch, find_logits_key(actor)) for batch in (chunks[0], blanked(chunks[0])))
+        )
+
+    def prepare(batch: TensorDictBase) -> TensorDictBase:
+        replay(batch["index"])
+        return blanked(batch) if can_blank else batch
+
+    yield prepare
     del block.forward
 
 
