@@ -28,8 +28,9 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("r+b") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
-    except OSError as error:  # A failed write does not say of which file.
-        raise OSError(error.errno, error.strerror, str(path)) from error
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A failed write does not say of which file.
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -24,8 +24,8 @@ import psutil
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 BIN = Path(sys.executable).parent
-STEPS = 40 * 512
-SWEEP = f"-m preset=smoke method=fmal,specialists steps_per_task={STEPS} eval.every=0 out=sweep"
+STEPS = 12 * 512
+SWEEP = f"-m preset=smoke method=fmal,specialists steps_per_task={STEPS} eval.every=0 analysis.states=0 out=sweep"
 SLURM = "launcher=slurm slurm.cpus=1 slurm.memory_gb=3 slurm.minutes=30"
 CONFIG = """\
 ClusterName=trial
@@ -110,15 +110,17 @@ def start_servers(root: Path, servers: ExitStack) -> None:
 
 def is_training(run: str) -> bool:
     journal = Path(f"sweep/{run}/metrics.jsonl")
-    return journal.exists() and journal.read_text().count("train/task") >= 5
+    return journal.exists() and journal.read_text().count("train/task") >= 3
 
 
 def sweep_with_interruptions() -> None:
-    with running("sweep", BIN / "fmal-train", *SWEEP.split(), *SLURM.split()) as sweep:
+    command = [BIN / "fmal-train", *SWEEP.split(), *SLURM.split()]
+    with running("first_sweep", *command):
         wait_for("the first job", lambda: is_training("fmal-seed0"))
         subprocess.run(["scancel", "--signal=USR2", "1_0"], check=True)
         wait_for("the second job", lambda: is_training("specialists-seed0"))
         subprocess.run(["scontrol", "requeue", "1_1"], check=True)
+    with running("sweep", *command) as sweep:  # The repeated command must wait for the same two jobs.
 
         def ended() -> bool:
             for line in output("squeue", "--array", "--noheader", "--format=%i %r").splitlines():
@@ -127,8 +129,10 @@ def sweep_with_interruptions() -> None:
             return sweep.poll() is not None
 
         wait_for("the sweep", ended, 600)
-        print(Path("sweep.log").read_text())
+        said = Path("sweep.log").read_text()
+        print(*(line for line in said.splitlines() if "sacct" not in line and "accounting" not in line), sep="\n")
         assert sweep.returncode == 0
+        assert "Submitted 0 runs" in said
 
 
 def check() -> None:

@@ -1,7 +1,6 @@
 """Every analysis of one finished run, from the files in its folder."""
 
 import math
-from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -33,8 +32,8 @@ _MOST_PANELS = 8
 _MOST_POINTS = 2000
 
 
-def analyse(out: Path, config: RunConfig, log_metrics: Callable[[int, Mapping[str, float]], None]) -> None:
-    """Write ``forgetting.png`` and the folder ``analysis``."""
+def analyse(out: Path, config: RunConfig) -> dict[int, dict[str, float]]:
+    """Write ``forgetting.png`` and the folder ``analysis``. Returns the measures by the step of each stage."""
     results, folder = Results.load(out), out / "analysis"
     save_forgetting_plot(results, f"{short_name(config.method)}, seed {config.seed}", out / "forgetting")
     stages = ["untrained", *(f"after {task}" for task in results.sequence), *["adapted"] * bool(results.unadapted)]
@@ -43,6 +42,7 @@ def analyse(out: Path, config: RunConfig, log_metrics: Callable[[int, Mapping[st
         for name, task in zip(results.tasks, results.definitions, strict=True):
             policy, path = run.actor(delivered_file(out, name)), folder / f"clips/{name}.gif"
             save_clip(policy, run.games, task, config.analysis.clip_steps, config.eval.greedy, path)
+    metrics: dict[int, dict[str, float]] = {each.step: {} for each in results.evaluations if each.kind != "periodic"}
     if config.analysis.states:
         rows = [evaluation.train for evaluation in results.evaluations if evaluation.kind != "periodic"]
         save_return_matrix(stages, results.tasks, np.array(rows[: len(stages)]), folder / "returns")
@@ -50,13 +50,13 @@ def analyse(out: Path, config: RunConfig, log_metrics: Callable[[int, Mapping[st
         write_json(folder / "measures.json", FORMAT_VERSION, {"stages": stages, "tasks": _plain(measures)})
         for stage in range(len(stages)):
             prefix = "final_" if stage > len(results.sequence) else ""
-            metrics = {
+            metrics[min(stage, len(results.sequence)) * results.steps_per_task] |= {
                 f"{prefix}{name}{'_unseen' * (levels == 'unseen')}/{task}": float(values[stage])
                 for task, by_levels in measures.items()
                 for levels, by_name in by_levels.items()
                 for name, values in by_name.items()
             }
-            log_metrics(min(stage, len(results.sequence)) * results.steps_per_task, metrics)
+    return metrics
 
 
 class _FinishedRun:

@@ -18,11 +18,10 @@ from fmal_torchrl.cli.config_file import read_config_file
 from fmal_torchrl.cli.presets import DEFAULT_PRESET, PRESETS
 from fmal_torchrl.config import LaunchConfig, RunConfig, check_options, options
 from fmal_torchrl.methods.names import find_parts, name_of
-from fmal_torchrl.runs.sweep import Job
+from fmal_torchrl.runs.sweep import MOST_RUNS, Job
 from fmal_torchrl.training.tasks import plan_sequence
 
 Config = TypeVar("Config", RunConfig, LaunchConfig)
-MOST_RUNS = 2000
 _RUN_TYPES = {key: spec.type for key, spec, _ in options(RunConfig())}
 _LAUNCH_TYPES = {key: spec.type for key, spec, _ in options(LaunchConfig())}
 _NEVER_SWEPT = ("out", "continue_from", "experiment", "parent_run", "device")
@@ -77,7 +76,7 @@ def _swept_values(key: str, text: str) -> list[str]:
     if key in _NEVER_SWEPT:
         return [text]
     if key != "tasks" and not text.startswith("range("):
-        return [value.strip() for value in text.split(",")]
+        return [value.strip() for value in text.strip("[]").split(",")]
     try:
         override = OverridesParser.create().parse_override(f"{key}={text}")
     except HydraException as error:

@@ -93,7 +93,7 @@ class TaskMemory(TensorDictReplayBuffer):
         share = self._share_with(task)
         layer = layer_name(policy, layer)
         self.require_layer(layer)
-        with private_random_stream(derive_seed(self.seed, "record", str(task))):
+        with private_random_stream(derive_seed(self.seed, "record", [*self._sizes, task].index(task))):
             # An unusable actor or layer should fail now, not after all the episodes.
             blank = env.fake_tensordict().reshape(-1)[:1]
             actor_attention(policy, blank, torch.zeros(1, dtype=torch.long), find_logits_key(policy), layer)

@@ -81,8 +81,9 @@ class Combination:
         parts = {name: part for name, part in self.parts.items() if adapted or name != "lm"}
         kinds = [type(part) for part in parts.values()]
         name = name_of(parts)
-        # Without adaptation, a store that shared the budget with the states would have been larger.
-        if not adapted and (_count_stores(kinds) not in (0, self.stores) or parts == self.parts):
+        # On their own, the other parts might have had a larger store, or have delivered a changed policy.
+        differs = _count_stores(kinds) not in (0, self.stores) or any(k.deliver is not Method.deliver for k in kinds)
+        if not adapted and differs:
             name = f"{name_of(self.parts)} unadapted"
         return {
             "method": name,

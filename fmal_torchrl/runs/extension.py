@@ -25,10 +25,10 @@ def find_source(config: RunConfig) -> Path:
     folders = [given] if (given / "config.json").exists() else sorted(p.parent for p in given.glob("*/config.json"))
     if not folders:
         raise ValueError(f"continue_from={given} is neither a run nor a folder of runs.")
-    obstacles = {folder: _obstacles(folder, config) for folder in folders}
-    best = min(folders, key=lambda folder: (len(obstacles[folder]), -len(plan_sequence(stored_config(folder)))))
-    if obstacles[best]:
-        raise ValueError(f"Cannot continue from {best}: {'; '.join(obstacles[best])}.")
+    # Among runs that do not fit, the one with the fewest obstacles is likely the one that was meant.
+    obstacles, _, best = min((_judged(folder, config) for folder in folders), key=lambda each: (len(each[0]), -each[1]))
+    if obstacles:
+        raise ValueError(f"Cannot continue from {best}: {'; '.join(obstacles)}.")
     return best
 
 
@@ -51,11 +51,18 @@ def extend(source: Path, experiment: Experiment) -> None:
     experiment.checkpoints.offer(experiment.state_dict(), now=True)
 
 
-def _obstacles(folder: Path, config: RunConfig) -> list[str]:
-    stored = stored_config(folder)
+def _judged(folder: Path, config: RunConfig) -> tuple[list[str], int, Path]:
+    """What keeps ``config`` from continuing the run in ``folder``, that run's length, and the folder."""
+    try:
+        stored = stored_config(folder)
+    except ValueError as error:
+        return [str(error)], 0, folder
     old, new = ([task for _, task in plan_sequence(each)] for each in (stored, config))
-    parts = [*find_parts(stored.method).values(), *find_parts(config.method).values()]
-    any_method = len(old) == 1 and all(part.plain_first_task for part in parts)
+    # A stored config may name a user's file, which is never run for that reason alone.
+    any_method = len(old) == 1 and ":" not in stored.method
+    any_method = any_method and all(
+        part.plain_first_task for each in (stored, config) for part in find_parts(each.method).values()
+    )
     changed = differences(
         stored, config, _FREE | ({"method", "fresh_outputs", *METHOD_SECTIONS} if any_method else set())
     )
@@ -64,7 +71,7 @@ def _obstacles(folder: Path, config: RunConfig) -> list[str]:
         obstacles.append("the new tasks must begin with all of its tasks, on the same levels")
     if not (folder / "results.json").exists():
         obstacles.append("it has not finished")
-    return obstacles
+    return obstacles, len(old), folder
 
 
 def _with_history(planned: Results, old: Results) -> Results:

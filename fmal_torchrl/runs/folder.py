@@ -15,6 +15,7 @@ from fmal_torchrl.training.tasks import plan_sequence
 FORMAT_VERSION = 1
 # These say where and how a run is carried out, not what it is.
 FREE_TO_CHANGE = {"preset", "out", "continue_from", "parent_run", "device", "threads", "checkpoint_minutes", "analysis"}
+_OUR_OWN = (".lock", "config.json.partial", "mlflow.db")  # What may be written before config.json.
 _PLANNING = {"tasks", "mode", "num_levels", "start_level", "shift_levels", "cycles"}
 
 
@@ -44,9 +45,7 @@ def check_folder(out: Path, config: RunConfig) -> None:
                 f"out={out} holds a run with other options: {', '.join(changed)}. Repeat its options to resume it, "
                 "or name a new out."
             )
-    elif out.exists() and (
-        not out.is_dir() or {path.name for path in out.iterdir()} - {".lock", "config.json.partial"}
-    ):
+    elif out.exists() and (not out.is_dir() or any(not path.name.startswith(_OUR_OWN) for path in out.iterdir())):
         raise ValueError(f"out={out} holds something else, and a run never overwrites. Name a new or empty folder.")
 
 

@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -14,14 +15,14 @@ from fmal_torchrl.envs.engines import ENGINES
 from fmal_torchrl.methods.names import short_name
 from fmal_torchrl.runs.extension import extend, find_source
 from fmal_torchrl.runs.folder import check_folder, claimed, is_complete
-from fmal_torchrl.tracking.mlflow_run import MlflowRun
-from fmal_torchrl.tracking.store import Store, TrackingError
+from fmal_torchrl.tracking.mlflow_run import MlflowRun, open_store
+from fmal_torchrl.tracking.store import TrackingError
 from fmal_torchrl.tracking.terminal import Progress, returns_table
 from fmal_torchrl.training.hardware import require_ram
 from fmal_torchrl.training.results import Results
 from fmal_torchrl.training.sequence import Experiment
 
-_ARTIFACTS = ("config.json", "results.json", "policy.safetensors", "policies")
+_ARTIFACTS = ("config.json", "results.json", "policy.safetensors", "policies", "forgetting.png", "analysis")
 
 
 def run_name(config: RunConfig) -> str:
@@ -40,7 +41,7 @@ def carry_out(config: RunConfig) -> None:
         require_ram(config.memory.budget)
     source = find_source(config) if config.continue_from and not experiment.checkpoints.exist else None
     try:
-        store = Store(config.experiment)
+        store = open_store(out, config.experiment)
     except TrackingError as error:
         if not (out / "results.json").exists():
             raise
@@ -58,31 +59,35 @@ def carry_out(config: RunConfig) -> None:
             extend(source, experiment)
             print(f"Continuing from {source} at step {experiment.step:,}.", file=sys.stderr)
         with MlflowRun(store, out, run_name(config), config.parent_run) as tracker:
+            setup = Results.load(out).setup if trained else _describe_setup(experiment)
+            tracker.log_params(flatten(config) | {f"setup.{name}": value for name, value in setup.items()})
             if not trained:
-                _train(experiment, tracker)
+                _train(experiment, tracker, setup)
             experiment.checkpoints.keep(1)  # The last is what a longer run starts from.
-            log_results(out, config, tracker)
+            log_results(out, analyse_run(out, config), tracker)
     print(f"\n{returns_table(Results.load(out))}\n\nResults are in {out}")
     print(f"To see the run: {store.how_to_open(tracker.run_id)}")
 
 
-def log_results(out: Path, config: RunConfig, tracker: MlflowRun) -> None:
-    """Analyse a run that has finished training, and log its files."""
-    tracker.log_files(out / name for name in _ARTIFACTS if (out / name).exists())
+def analyse_run(out: Path, config: RunConfig) -> dict[int, dict[str, float]]:
+    """Draw the figures of a run that has finished training. Returns metrics by step."""
     print("analysing", file=sys.stderr)
     start = time.perf_counter()
     # Imported here because matplotlib is slow to load, and --help and mistakes should answer quickly.
     from fmal_torchrl.analysis.run_analysis import analyse
 
-    analyse(out, config, tracker.log_metrics)
-    tracker.log_files(path for path in (out / "forgetting.png", out / "analysis") if path.exists())
-    results = Results.load(out)
-    tracker.log_metrics(results.evaluations[-1].step, {"analysis_seconds": time.perf_counter() - start})
+    metrics = analyse(out, config)
+    metrics[max(metrics)]["analysis_seconds"] = time.perf_counter() - start
+    return metrics
 
 
-def _train(experiment: Experiment, tracker: MlflowRun) -> None:
-    setup = _describe_setup(experiment)
-    tracker.log_params(flatten(experiment.config) | {f"setup.{name}": value for name, value in setup.items()})
+def log_results(out: Path, metrics: Mapping[int, Mapping[str, float]], tracker: MlflowRun) -> None:
+    for step, values in metrics.items():
+        tracker.log_metrics(step, values)
+    tracker.log_files(out / name for name in _ARTIFACTS if (out / name).exists())
+
+
+def _train(experiment: Experiment, tracker: MlflowRun, setup: dict[str, str]) -> None:
     total = experiment.results.steps_per_task * len(experiment.results.sequence)
     with closing(Progress(experiment.step, total)) as progress:
         experiment.run([progress, tracker])

@@ -1,17 +1,22 @@
 """A sweep's runs as a Slurm job array, through submitit."""
 
+import math
 import os
 import shlex
+import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import psutil
 import submitit
 
 from fmal_torchrl.config import LaunchConfig
-from fmal_torchrl.runs.sweep import STOPPED, Job
+from fmal_torchrl.files import read_json, write_json
+from fmal_torchrl.runs.sweep import MOST_RUNS, STOPPED, Job
+from fmal_torchrl.training.hardware import ram_needed
 
+FORMAT_VERSION = 1
 _SECONDS_TO_AWAIT_SLURM = 600
 _MOST_TIME_OUTS = 100
 
@@ -30,7 +35,7 @@ class _Requeuing:
         status = self._child.wait()
         if status == STOPPED or status < 0:
             # Pre-emption signals the run too. Returning now would report a failure for a job that is requeued.
-            time.sleep(_SECONDS_TO_AWAIT_SLURM if status != -9 else 10)
+            time.sleep(_SECONDS_TO_AWAIT_SLURM)
         return status == 0
 
     def checkpoint(self) -> Any:
@@ -40,27 +45,47 @@ class _Requeuing:
         return submitit.helpers.DelayedSubmission(_Requeuing(self.job))
 
 
-def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Iterator[tuple[Job, bool]]:
-    """Yields each job as it ends, and whether it succeeded. Jobs stay queued if this process stops."""
-    slurm = launch.slurm
-    flags = dict(flag.lstrip("-").partition("=")[::2] for flag in shlex.split(slurm.flags))
+def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[Job, bool], None, None]:
+    """Yields each job as it ends, and whether it succeeded.
+
+    Jobs stay queued if this process stops, and a later call waits for those instead of submitting them again.
+    """
+    for job in jobs:
+        if (needed := ram_needed(job.config.memory.budget)) > launch.slurm.memory_gb * 2**30:
+            raise ValueError(f"This memory.budget needs slurm.memory_gb={math.ceil(needed / 2**30)} or more.")
+    folder = jobs[0].log.parent / "slurm"
+    record = folder / "jobs.json"
     try:
-        executor = submitit.SlurmExecutor(jobs[0].log.parent / "slurm", max_num_timeout=_MOST_TIME_OUTS)
-        executor.update_parameters(
-            job_name=f"fmal-{jobs[0].out.parent.name}",
-            partition=slurm.partition or None,
-            time=slurm.minutes,
-            cpus_per_task=slurm.cpus,
-            gpus_per_node=slurm.gpus or None,
-            mem=f"{slurm.memory_gb}G",
-            array_parallelism=launch.jobs or len(jobs),
-            wckey=None,
-            additional_parameters={"requeue": True} | {name: value or True for name, value in flags.items()},
-        )
-        queued = dict(zip(executor.submit_array([_Requeuing(job) for job in jobs]), jobs, strict=True))
-    except RuntimeError as error:
-        raise ValueError(f"Slurm did not take the sweep: {error}") from error
-    array = next(iter(queued)).job_id.partition("_")[0]
-    print(f"Submitted as Slurm job {array}. It goes on without this command; `scancel {array}` stops it.", flush=True)
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIME_OUTS)
+        listing = ["squeue", "--me", "--array", "--noheader", "--format=%i"]
+        live = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()
+        earlier = read_json(record, FORMAT_VERSION)["ids"] if record.exists() else {}
+        ids = {name: job_id for name, job_id in earlier.items() if job_id in live}
+        if new := [job for job in jobs if job.out.name not in ids]:
+            executor.update_parameters(**_sbatch_options(launch, f"fmal-{jobs[0].out.parent.name}"))
+            submitted = executor.submit_array([_Requeuing(job) for job in new])
+            ids |= {job.out.name: each.job_id for job, each in zip(new, submitted, strict=True)}
+            write_json(record, FORMAT_VERSION, {"ids": ids})
+    except (RuntimeError, subprocess.CalledProcessError) as error:
+        raise ValueError(f"Slurm did not take the sweep: {getattr(error, 'stderr', error)}") from error
+    queued = {submitit.SlurmJob(folder, ids[job.out.name]): job for job in jobs}
+    arrays = " ".join(sorted({job_id.partition("_")[0] for job_id in ids.values()}))
+    print(f"Submitted {len(new)} runs. They go on without this command; `scancel {arrays}` stops them.", flush=True)
     for ended in submitit.helpers.as_completed(list(queued), poll_frequency=2):
         yield queued[ended], ended.exception() is None and ended.result()
+
+
+def _sbatch_options(launch: LaunchConfig, name: str) -> dict[str, Any]:
+    slurm = launch.slurm
+    flags = dict(flag.lstrip("-").partition("=")[::2] for flag in shlex.split(slurm.flags))
+    return {
+        "job_name": name,
+        "partition": slurm.partition or None,
+        "time": slurm.minutes,
+        "cpus_per_task": slurm.cpus,
+        "gpus_per_node": slurm.gpus or None,
+        "mem": f"{slurm.memory_gb}G",
+        "array_parallelism": launch.jobs or MOST_RUNS,
+        "wckey": None,
+        "additional_parameters": {"requeue": True} | {flag: value or True for flag, value in flags.items()},
+    }

@@ -6,9 +6,9 @@ import subprocess
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import joblib
@@ -18,10 +18,10 @@ import torch
 from fmal_torchrl.config import LaunchConfig, RunConfig, flatten
 from fmal_torchrl.methods.names import short_name
 from fmal_torchrl.runs.folder import differences, is_complete, locked, stored_config
-from fmal_torchrl.tracking.mlflow_run import MlflowRun
-from fmal_torchrl.tracking.store import Store
+from fmal_torchrl.tracking.mlflow_run import MlflowRun, is_fully_logged, open_store
 from fmal_torchrl.training.hardware import ram_needed
 
+MOST_RUNS = 1000  # Slurm's usual limit for an array.
 STOPPED = 130  # What fmal-train exits with when a signal has stopped it.
 
 
@@ -35,6 +35,7 @@ class Job:
 
     config: RunConfig
     words: dict[str, str]
+    environment: dict[str, str] = field(default_factory=dict)
 
     @property
     def out(self) -> Path:
@@ -48,7 +49,9 @@ class Job:
         threads = self.config.threads or threads
         given = self.words | {"threads": str(threads)} | words
         command = [sys.executable, "-m", "fmal_torchrl.cli.train", *(f"{key}={text}" for key, text in given.items())]
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads)}
+        environment = (
+            os.environ | self.environment | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads)}
+        )
         self.log.parent.mkdir(exist_ok=True)
         with self.log.open("ab") as log:
             return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
@@ -61,18 +64,19 @@ def run_sweep(folder: Path, jobs: Sequence[Job], launch: LaunchConfig) -> None:
     jobs = _placed(folder, jobs)
     waiting = [job for job in jobs if not is_complete(job.out)]
     print(f"{len(jobs)} runs in {folder}, of which {len(jobs) - len(waiting)} have already finished.", flush=True)
-    if not waiting:
+    if not waiting and is_fully_logged(folder):
         return
     from fmal_torchrl.runs.slurm import run_on_slurm
 
-    store = Store(jobs[0].config.experiment)
+    store = open_store(folder, jobs[0].config.experiment)
     with locked(folder), MlflowRun(store, folder, f"sweep {folder.name}") as parent:
         for job in waiting:
             job.words["parent_run"] = parent.run_id
+            job.environment = store.environment
         launcher = run_on_slurm if launch.launcher == "slurm" else _run_locally
         failed = []
-        with closing(launcher(waiting, launch)) as ended:  # type: ignore[type-var]
-            for count, (job, succeeded) in enumerate(ended, 1):
+        with closing(launcher(waiting, launch)) as ended:
+            for count, (job, succeeded) in enumerate(ended if waiting else (), 1):
                 outcome = "finished" if succeeded else f"FAILED: {_last_line(job.log)} (see {job.log})"
                 print(f"[{count}/{len(waiting)}] {job.out.name} {outcome}", flush=True)
                 failed += [] if succeeded else [job.out.name]
@@ -102,7 +106,11 @@ def _placed(folder: Path, jobs: Sequence[Job]) -> list[Job]:
         out = next(same, None) or folder / _folder_name(
             job, {key: job.words[key] for key in varied if key in job.words}
         )
-        known.setdefault(out, job.config)
+        if changed := differences(known.setdefault(out, job.config), job.config):
+            raise ValueError(
+                f"{out} holds a run with other options: {', '.join(changed)}. To add a value, list it with the old "
+                "one. Otherwise name a new out."
+            )
         placed.setdefault(out, replace(job, words=job.words | {"out": str(out)}))
     return list(placed.values())
 
@@ -118,7 +126,7 @@ def _folder_name(job: Job, varied: Mapping[str, str]) -> str:
     return name if plain == name else f"{plain}-{zlib.crc32(name.encode()):08x}"
 
 
-def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Iterator[tuple[Job, bool]]:
+def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[Job, bool], None, None]:
     """Yields each job as it ends, and whether it succeeded."""
     cores, config = joblib.cpu_count(only_physical_cores=False), jobs[0].config
     gpus = torch.cuda.device_count() if config.device.lower() in ("auto", "cuda") else 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,8 @@ class Journal:
         os.truncate(self._path, end)  # A kill or a full disk may have left half a line.
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
+        # One name that MLflow refuses would hold up every point after it.
+        metrics = {re.sub(r"[^\w\-/]", "_", key): value for key, value in metrics.items()}
         new = {key: value for key, value in metrics.items() if step > self._last_steps.get(key, -1)}
         if new:
             line = {"format_version": FORMAT_VERSION, "step": step, "time": int(time.time() * 1000), "metrics": new}

@@ -27,6 +27,13 @@ def is_fully_logged(out: Path) -> bool:
     return (out / "tracking.json").exists() and read_json(out / "tracking.json", FORMAT_VERSION)["fully_logged"]
 
 
+def open_store(out: Path, experiment: str) -> Store:
+    """Without ``MLFLOW_TRACKING_URI``, a run stays with its database whichever folder it is resumed from."""
+    record = out / "tracking.json"
+    database = read_json(record, FORMAT_VERSION)["database"] if record.exists() else None
+    return Store(experiment, database=database if database and Path(database).is_file() else None)
+
+
 class MlflowRun:
     """The MLflow run of the folder ``out``: the one that it already has, or a new one.
 
@@ -37,9 +44,10 @@ class MlflowRun:
         self._store, self._out = store, out
         self._journal = Journal(out)
         # The key is on disk before the run exists, so a kill in between cannot lead to a second run.
-        if not (out / "tracking.json").exists():
-            write_json(out / "tracking.json", FORMAT_VERSION, {"key": secrets.token_hex(16), "fully_logged": False})
-        self._key = f"{int(read_json(out / 'tracking.json', FORMAT_VERSION)['key'], 16):032x}"
+        record = out / "tracking.json"
+        key = read_json(record, FORMAT_VERSION)["key"] if record.exists() else secrets.token_hex(16)
+        self._key = f"{int(key, 16):032x}"  # It goes into a query.
+        self._write_record(fully_logged=False)
         with store.explaining_errors():
             tags = {"fmal.key": self._key} | ({"mlflow.parentRunId": parent} if parent else {})
             run = next(store.runs(f"tags.`fmal.key` = '{self._key}'"), None)
@@ -69,7 +77,7 @@ class MlflowRun:
         if not self._all_sent:
             print(f"MLflow lacks the end of this run. It is safe in {self._out}: repeat the command.", file=sys.stderr)
         if error is None:
-            write_json(self._out / "tracking.json", FORMAT_VERSION, {"key": self._key, "fully_logged": self._all_sent})
+            self._write_record(self._all_sent)
 
     def log_params(self, params: Mapping[str, Any]) -> None:
         """MLflow cannot change a parameter, so a resumed run keeps those that it began with."""
@@ -97,6 +105,11 @@ class MlflowRun:
         metrics = {f"{prefix}/{task}": value for task, value in zip(tasks, evaluation.train, strict=True)}
         metrics |= {f"{prefix}_unseen/{task}": value for task, value in zip(tasks, evaluation.unseen, strict=True)}
         self.log_metrics(evaluation.step, {key: value for key, value in metrics.items() if value is not None})
+
+    def _write_record(self, fully_logged: bool) -> None:
+        database = self._store.database and str(self._store.database.absolute()).partition("?")[0]
+        record = {"key": self._key, "database": database, "fully_logged": fully_logged}
+        write_json(self._out / "tracking.json", FORMAT_VERSION, record)
 
     def _keep_sending(self) -> None:
         failing, tries_left = False, 3
@@ -127,7 +140,7 @@ class MlflowRun:
             self._sent_bytes = lines[-1][0]
 
     def _send_end(self) -> None:
+        self._store.client.set_terminated(self.run_id, self._status)
         for path in self._files:
             self._store.client.log_artifact(self.run_id, str(path))
-        self._store.client.set_terminated(self.run_id, self._status)
         self._all_sent = True

@@ -26,7 +26,7 @@ _SETTINGS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
-_USER = re.compile(r"(?<=://)(?!/).*@")
+_USER = re.compile(r"(?<=://)(?!/).*@|^(?!.*://).*@")
 _SECRET_QUERY = re.compile(r"(?<=[?&;])[^=&;]*(?:pass|pwd|token|secret|key)[^=&;]*=([^&;]*)", re.IGNORECASE)
 
 
@@ -35,17 +35,23 @@ class TrackingError(Exception):
 
 
 class Store:
-    """An experiment at ``MLFLOW_TRACKING_URI``, or in ``mlflow.db`` in the working folder."""
+    """An experiment at ``MLFLOW_TRACKING_URI``, or else in ``database``, or else in ``mlflow.db`` in the working folder."""
 
-    def __init__(self, experiment: str, *, create: bool = True) -> None:
+    def __init__(self, experiment: str, *, create: bool = True, database: str | None = None) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Read at import.
         os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # It would print the URI's password.
         os.environ.update(_SETTINGS | {name: os.environ[name] for name in _SETTINGS if name in os.environ})
         import mlflow
 
         self._mlflow, self.entities = mlflow, mlflow.entities
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI", "").strip() or f"sqlite:///{Path('mlflow.db').resolve()}"
-        self._database = Path(self._uri.removeprefix("sqlite:///")) if self._uri.startswith("sqlite:///") else None
+        self._local_uri, chosen = (
+            f"sqlite:///{Path('mlflow.db').resolve()}",
+            os.environ.get("MLFLOW_TRACKING_URI", "").strip(),
+        )
+        self._uri = chosen or (f"sqlite:///{database}" if database else self._local_uri)
+        # What another process needs, besides inheriting our environment, to use this store.
+        self.environment = {} if chosen else {"MLFLOW_TRACKING_URI": self._uri}
+        self.database = Path(self._uri.removeprefix("sqlite:///")) if self._uri.startswith("sqlite:///") else None
         with self.explaining_errors():
             self.experiment_id: str = self._connect_in_time(experiment, create)
 
@@ -65,7 +71,7 @@ class Store:
         if self._uri.startswith("http"):
             return f"{self.public_uri.rstrip('/')}/#/experiments/{self.experiment_id}/runs/{run_id}"
         program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
-        store = ["--backend-store-uri", self.public_uri] if os.environ.get("MLFLOW_TRACKING_URI") else []
+        store = ["--backend-store-uri", self.public_uri] if self._uri != self._local_uri else []
         return shlex.join(["MLFLOW_DISABLE_TELEMETRY=true", program, "ui", *store])
 
     def runs(self, query: str = "") -> Iterator[Any]:
@@ -77,7 +83,7 @@ class Store:
                 return
 
     def _connect_in_time(self, experiment: str, create: bool) -> str:
-        if self._database:  # A file always answers, though it may first take its turn behind other processes.
+        if self.database:  # A file always answers, though it may first take its turn behind other processes.
             return self._connect(experiment, create)
         answer: Future[str] = Future()
 
@@ -93,10 +99,10 @@ class Store:
         return answer.result()
 
     def _connect(self, experiment: str, create: bool) -> str:
-        with FileLock(f"{self._database}.lock") if self._database else nullcontext():
-            if self._database and not self._database.exists() and "?" not in self._uri:
+        with FileLock(f"{self.database}.lock") if self.database else nullcontext():
+            if self.database and not self.database.exists() and "?" not in self._uri:
                 # A store whose creation is cut short, or raced by another process, stays broken for good.
-                with replacing(self._database) as scratch:
+                with replacing(self.database) as scratch:
                     for leftover in (scratch, scratch.with_name(scratch.name + "-journal")):
                         leftover.unlink(missing_ok=True)
                     self._mlflow.MlflowClient(f"sqlite:///{scratch}").get_experiment_by_name(experiment)

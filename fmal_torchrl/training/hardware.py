@@ -4,9 +4,12 @@ import ctypes
 import platform
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ def ram_needed(budget: int) -> int:
 
 def require_ram(budget: int) -> None:
     installed = psutil.virtual_memory().total
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        installed = min(installed, int(limit))
     if ram_needed(budget) > installed:
         raise ValueError(
             f"memory.budget={budget / 1e9:g}GB needs up to {ram_needed(budget) / 1e9:.1f} GB of RAM while states are "

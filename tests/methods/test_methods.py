@@ -80,3 +80,21 @@ def test_a_users_method_has_options_and_resumes_with_its_attributes(tmp_path):
 def test_a_method_that_cannot_fit_is_refused_before_training(tmp_path, words, message):
     with pytest.raises(ValueError, match=message):
         experiment(tmp_path, *words)
+
+
+def test_a_users_method_that_delivers_and_names_its_terms_freely(tmp_path, store):
+    (tmp_path / "mine.py").write_text("""
+import copy, torch
+from fmal_torchrl import AddedLoss
+from fmal_torchrl.methods import Method
+
+class Mine(Method):
+    def loss(self, rl_loss, task):
+        return AddedLoss(rl_loss, lambda: {"loss_l2(cnn)": torch.ones(())})
+
+    def deliver(self, actor):
+        return copy.deepcopy(actor)
+""")
+    results = train(tmp_path / "out", f"method={tmp_path}/mine.py:Mine+lm", "tasks=starpilot")
+    assert results["unadapted"]["method"].endswith("Mine+lm unadapted")  # It is not what Mine alone delivers.
+    assert store.get_run(results["mlflow_run_id"]).data.metrics["train/loss_l2_cnn_"] == 1

@@ -34,6 +34,8 @@ def test_a_sweep_outlives_a_failed_run_and_repeats_only_that(tmp_path, monkeypat
     Path("mended").touch()
     main(command)
     assert Path("my sweep/logs/lm-seed0.log").read_bytes() == log
+    with pytest.raises(SystemExit, match=r"other options: ppo.lr \(0.0005 there, 0.1 here\)"):
+        main([*command, "ppo.lr=0.1"])
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     *children, parent = client.search_runs([client.get_experiment_by_name("fmal").experiment_id])
     assert [(run.info.status, run.data.tags["mlflow.parentRunId"]) for run in children] == [

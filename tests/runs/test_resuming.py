@@ -41,11 +41,12 @@ def in_update(patch, count, action):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2], ids=str)
-def test_a_signal_saves_first_and_the_same_mlflow_run_goes_on(tmp_path, store, number, capsys):
+def test_a_signal_saves_first_and_the_same_mlflow_run_goes_on(tmp_path, store, number, capsys, monkeypatch):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
         in_update(patch, 10, lambda _: signal.raise_signal(number))
         train(tmp_path, *ONE_TASK)
     assert logged_run(store, tmp_path) == ("KILLED", [512, 1024])
+    monkeypatch.chdir(tmp_path)  # Where the default store would be another.
     train(tmp_path, *ONE_TASK, "device=cpu", "tasks=[StarPilot]")
     assert "at step 1,024" in capsys.readouterr().err
     assert logged_run(store, tmp_path) == ("FINISHED", [512, 1024, 1536, 2048])
@@ -146,6 +147,8 @@ def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp
     train(tmp_path / "one", *words, "tasks=starpilot")
     extended = train(tmp_path / "two", *words, "tasks=[starpilot,starpilot]", f"continue_from={tmp_path / 'one'}")
     assert extended["tasks"] == TaskMemory().load(tmp_path / "two").tasks == ["starpilot", "starpilot_easy_5-9"]
+    train(tmp_path / "whole", *words, "tasks=[starpilot,starpilot]")
+    assert weights(tmp_path / "two/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     assert extended["evaluations"][1]["unseen"] == [None, None]
     assert None not in extended["untrained_unseen"] + extended["returns_unseen"][0]
 

@@ -116,7 +116,8 @@ def test_a_server_that_is_down_at_the_start_stops_the_run(relay, tmp_path, monke
     "uri", ["me:hunter2@localhost/db", "me:a/b%40hunter2#c@localhost", "localhost/db?password=hunter2"]
 )
 def test_no_form_of_password_is_shown(uri, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"nonsense://{uri}")
-    with pytest.raises(store.TrackingError, match="nonsense://localhost") as stopped:
-        store.Store("fmal")
-    assert "hunter2" not in str(stopped.value)
+    for scheme in ["nonsense://", *[""] * uri.startswith("me:")]:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", scheme + uri)
+        with pytest.raises(store.TrackingError, match=f"at {scheme}localhost") as stopped:
+            store.Store("fmal")
+        assert "hunter2" not in str(stopped.value)

@@ -33,6 +33,16 @@ def test_features_are_computed_once():
     assert 200 <= sum(frames) < 400
 
 
+def test_frames_that_also_reach_the_logits_past_the_cnn_are_kept():
+    class Shortcut(torch.nn.Sequential):
+        def forward(self, frames):
+            return super().forward(frames) + 5 * frames[:, 0, 0, :4]
+
+    actor = make_actor(Shortcut(*convnet()))
+    memory = filled_memory(actor, {"a": 8})
+    assert LogitMatchingLoss(adapt_policy(actor, memory, steps=50))(memory[:])["loss_logits"] < 1e-3
+
+
 def test_an_empty_memory_is_refused():
     with pytest.raises(ValueError, match="memory.record"):
         adapt_policy(make_actor(), TaskMemory())
