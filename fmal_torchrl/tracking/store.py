@@ -35,7 +35,7 @@ class TrackingError(Exception):
 
 
 class Store:
-    """An experiment at ``MLFLOW_TRACKING_URI``, or else in ``database``, or else in ``mlflow.db`` in the working folder."""
+    """An experiment at ``MLFLOW_TRACKING_URI``, or else in ``database``, or else in ``./mlflow.db``."""
 
     def __init__(self, experiment: str, *, create: bool = True, database: str | None = None) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Read at import.
