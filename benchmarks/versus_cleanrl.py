@@ -34,7 +34,9 @@ def run(command: list[str], folder: str | None = None) -> tuple[str, float]:
 
 def time_ours(steps: int) -> dict[str, float]:
     options = f"preset=paper tasks=[starpilot] num_levels=0 steps_per_task={steps} out=run"
-    untimed = "eval.episodes=2 memory.episodes=2 memory.budget=200kB adapt.steps=1 analysis.states=0 analysis.clip_steps=0"
+    untimed = (
+        "eval.episodes=2 memory.episodes=2 memory.budget=200kB adapt.steps=1 analysis.states=0 analysis.clip_steps=0"
+    )
     with tempfile.TemporaryDirectory() as folder:
         _, peak = run([str(Path(sys.executable).with_name("fmal-train")), *options.split(), *untimed.split()], folder)
         rate = json.loads(Path(folder, "run/results.json").read_text())["steps_per_second"]

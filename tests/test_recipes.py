@@ -56,5 +56,5 @@ def test_compose_loss():
 
 def test_custom_env_learns_and_keeps_both_tasks():
     returns = re.search(r"adapted: plain (\S+), reversed (\S+)", python("recipes/custom_env.py")).groups()
-    # A random policy gets -0.5. The bar is low because rounding, and so the course of training, depends on the CPU.
-    assert min(map(float, returns)) > 0.2
+    # Chance is -0.5, and six seeds gave 0.94 or more. The margin is for CPUs that round differently.
+    assert min(map(float, returns)) > 0.5

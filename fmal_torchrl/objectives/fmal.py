@@ -8,6 +8,7 @@ from torchrl.objectives import LossModule
 
 from fmal_torchrl.checks import whole_number
 from fmal_torchrl.objectives.composed import ComposedLoss
+from fmal_torchrl.objectives.map_loss import MapLoss
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class FMALLoss(ComposedLoss):
         terms = self.rl_loss(tensordict)
         if all(task == self.current_task for task in self.memory.tasks):
             return self._joined(terms, {key: self.alpha.new_zeros(()) for key in self.fam_loss.out_keys})
-        if hasattr(self.fam_loss, "layer"):
+        if isinstance(self.fam_loss, MapLoss):
             self.memory.require_layer(self.fam_loss.layer)
         return self._joined(terms, self.fam_loss(self.memory.sample(self.batch_size, exclude=self.current_task)))
 
