@@ -1,6 +1,6 @@
 """Every method on `preset=demo`. Runs that have finished are kept, and one that was stopped resumes.
 
-python benchmarks/demo_study.py tuning|methods|seeds ... [--jobs N]
+python benchmarks/demo_study.py [--parts PART ...] [--jobs N]
 fmal-report benchmarks/results/demo --out runs/demo_report
 """
 
@@ -12,10 +12,9 @@ from fmal_torchrl.cli.train import main as train
 
 RESULTS = Path(__file__).parent / "results"
 UNWATCHED = "eval.every=0 analysis.states=0 analysis.clip_steps=0"
-# Each part: its folder, the options of all its runs, and its sweeps. A run that adapts gives its unadapted row too.
+# Each part: the options of all its runs, and its sweeps. A run that adapts gives its unadapted row too.
 PARTS = {
     "tuning": (
-        "tuning",
         f"seed=100 {UNWATCHED}",
         [
             "method=distill distill.alpha=0.01,0.1,1",
@@ -24,27 +23,24 @@ PARTS = {
             "method=fm_lm fm.alpha=0.0001,0.001,0.01",
         ],
     ),
-    "methods": ("demo", "seed=0", ["method=clear continue_from=", "method=fm_lm,distill,der,ewc,online_ewc"]),
-    "seeds": (
-        "demo",
-        "seed=0,1,2",
-        ["method=fmal,lm,specialists", "method=finetune fresh_outputs=false out={out}/plain"],
-    ),
+    "demo/main": ("seed=0,1,2", ["method=fmal,lm,specialists"]),
+    "demo/baselines": ("seed=0", ["method=clear continue_from=", "method=fm_lm,distill,der,ewc,online_ewc"]),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all")
     parser.add_argument("--jobs", default=0, help="runs at a time, with one thread each")
     args = parser.parse_args()
-    for folder, shared, sweeps in map(PARTS.get, args.parts):
-        out, common = f"runs/{folder}", f"-m preset=demo threads=1 jobs={args.jobs} {shared}"
+    for part in args.parts or PARTS:
+        shared, sweeps = PARTS[part]
+        common, first = f"-m preset=demo threads=1 jobs={args.jobs} {shared}", f"runs/{part.partition('/')[0]}_first"
         # All methods but CLEAR learn the first task alike, so they share that training.
-        train(f"{common} method=finetune tasks=[starpilot] out={out}_first".split())
+        train(f"{common} method=finetune tasks=[starpilot] out={first}".split())
         for sweep in sweeps:
-            train(f"{common} continue_from={out}_first out={out} {sweep.format(out=out)}".split())
-            keep_results(Path(out), RESULTS / folder)
+            train(f"{common} continue_from={first} out=runs/{part} {sweep}".split())
+            keep_results(Path("runs", part), RESULTS / part)
 
 
 def keep_results(source: Path, destination: Path) -> None:
