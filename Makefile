@@ -12,7 +12,7 @@ test: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --dist loadfile
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # OpenAI's engine has wheels only up to Python 3.10.
 test-openai: .venv-openai/.installed
@@ -22,7 +22,7 @@ test-openai: .venv-openai/.installed
 
 .venv/.installed .venv-openai/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # Keeps the pins that still fit pyproject.toml. Needs uv.
