@@ -20,7 +20,6 @@ PARTS = {
             "method=distill distill.alpha=0.01,0.1,1",
             "method=ewc ewc.alpha=1,10,100",
             "method=der der.alpha=0.01,0.1,1",
-            "method=fm_lm fm.alpha=0.0001,0.001,0.01",
         ],
     ),
     "demo/main": ("seed=0,1,2", ["method=fmal,lm,specialists"]),
