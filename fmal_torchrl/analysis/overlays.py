@@ -31,7 +31,7 @@ def overlay(pixels: Array, maps: Array) -> Array:
     """Grey frames ``[B, H, W, 3]``, red where a map raises the action's logit and blue where it lowers it."""
     scaled = maps / np.abs(maps).max((1, 2), keepdims=True).clip(1e-30)
     smooth = functional.interpolate(torch.from_numpy(scaled)[:, None], pixels.shape[2:], mode="bilinear")[:, 0].numpy()
-    opacity = 0.85 * np.abs(smooth)[..., None] ** 0.7
+    opacity = 0.9 * np.abs(smooth)[..., None]
     colour = 255 * _COLOURS(0.5 + 0.4 * smooth)[..., :3]
     return (opacity * colour + (1 - opacity) * pixels.mean(1)[..., None]).astype(np.uint8)
 
