@@ -1,7 +1,7 @@
 """Every method on `preset=demo`. Runs that have finished are kept, and one that was stopped resumes.
 
 python benchmarks/demo_study.py [--parts PART ...] [--jobs N]
-fmal-report benchmarks/results/demo --out runs/demo_report
+fmal-report benchmarks/results/demo --out report
 """
 
 import argparse
