@@ -22,7 +22,7 @@ test-openai: .venv-openai/.installed
 
 .venv/.installed .venv-openai/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # Keeps the pins that still fit pyproject.toml. Needs uv.

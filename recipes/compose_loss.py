@@ -21,6 +21,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--games", nargs="+", default=["starpilot", "coinrun"])
 parser.add_argument("--steps-per-task", type=float, default=200e3)
 parser.add_argument("--num-envs", type=int, default=64)
+parser.add_argument("--adapt-steps", type=int, default=2000)
 args = parser.parse_args()
 torch.manual_seed(0)
 
@@ -81,7 +82,7 @@ for game in args.games:
         f"trained {game}:", {name: round(value.item(), 4) for name, value in terms.items() if name.startswith("loss_")}
     )
 
-adapted = adapt_policy(actor, memory)  # FMAL
+adapted = adapt_policy(actor, memory, steps=args.adapt_steps)  # FMAL
 
 for game in args.games:
     env = make_env(game, seed=1)

@@ -47,7 +47,13 @@ def test_the_readmes_lines_add_fmal_to_a_ppo_script():
 
 def test_compose_loss():
     output = python(
-        "recipes/compose_loss.py", "--steps-per-task=1024", "--num-envs=16", "--games", "starpilot", "bossfight"
+        "recipes/compose_loss.py",
+        "--steps-per-task=1024",
+        "--num-envs=16",
+        "--adapt-steps=20",
+        "--games",
+        "starpilot",
+        "bossfight",
     )
     first, second = map(float, re.findall(r"'loss_fam': ([\d.]+)", output))
     assert first == 0 < second
