@@ -15,6 +15,7 @@ from fmal_torchrl.objectives.feature_matching import FeatureMatchingLoss
 from fmal_torchrl.objectives.fmal import FMALLoss
 from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
 from fmal_torchrl.training.adaptation import adapt_policy
+from fmal_torchrl.training.consolidation import consolidate_policy
 from fmal_torchrl.training.evaluation import episode_returns
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "adapt_policy",
     "attention_distance",
     "attention_map",
+    "consolidate_policy",
     "draw_states",
     "episode_returns",
     "load_policy",

@@ -6,7 +6,11 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 from fmal_torchrl.checks import choice, real_number, whole_number
+from fmal_torchrl.memory.compression import checked_frame_bytes
+from fmal_torchrl.memory.task_memory import SELECTIONS
 from fmal_torchrl.objectives import ewc, feature_attention, feature_matching
+
+EXACT_FRAME_BYTES = 3 * 64 * 64
 
 
 def option(default: Any, meaning: str, *, low: float = 0, high: float = math.inf, choices: Any = ()) -> Any:
@@ -42,6 +46,12 @@ class MemoryConfig:
     budget: int = option(128_000_000, "Bytes that a method may keep of all tasks together, as in 50MB.", low=1)
     episodes: int = option(512, "Least number of episodes that a task's states are drawn from.", low=1)
     batch_size: int = option(64, "Stored states replayed per optimiser step and term.", low=1)
+    frame_bytes: int = option(0, "Keep each frame as a lossy WebP of this size; 0 keeps it exact.", high=8192)
+    selection: str = option("even", "Which states to keep; coverage thins a larger even draw.", choices=SELECTIONS)
+
+    @property
+    def bytes_per_frame(self) -> int:
+        return self.frame_bytes or EXACT_FRAME_BYTES
 
 
 @dataclass
@@ -86,6 +96,16 @@ class AdaptConfig:
     steps: int = option(2000, "Adam steps of logit matching.", low=1)
     batch_size: int = option(256, "Stored states per step.", low=1)
     lr: float = option(1e-3, "First learning rate, which falls to zero along a cosine.", high=1)
+
+
+@dataclass
+class ConsolidateConfig:
+    states: int = option(8192, "States of the last task, played for this step and not kept.", low=1, high=65_536)
+    steps: int = option(1500, "AdamW steps.", low=1)
+    batch_size: int = option(32, "States of each task per step.", low=1)
+    lr: float = option(3e-3, "First learning rate, which falls to zero along a cosine.", high=1)
+    dropout: float = option(0.3, "Share of the CNN's output that each state loses.", high=0.99)
+    weight_decay: float = option(0.3, "AdamW's weight decay.")
 
 
 @dataclass
@@ -143,6 +163,7 @@ class RunConfig:
     clear: CLEARConfig = field(default_factory=CLEARConfig)
     ewc: EWCConfig = field(default_factory=EWCConfig)
     adapt: AdaptConfig = field(default_factory=AdaptConfig)
+    consolidate: ConsolidateConfig = field(default_factory=ConsolidateConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     analysis: AnalysisConfig = field(default_factory=AnalysisConfig)
     custom: dict[str, Any] = field(default_factory=dict)  # The options of a user's own method.
@@ -150,6 +171,7 @@ class RunConfig:
     def check(self) -> None:
         """Refuse impossible values, and bring words to lower case."""
         check_options(self)
+        checked_frame_bytes("memory.frame_bytes", self.memory.frame_bytes)
         if 2 * self.ppo.minibatches > self.ppo.rollout_size:
             raise ValueError(
                 f"ppo.minibatches must be at most {self.ppo.rollout_size // 2}, half of ppo.num_envs x "
@@ -162,7 +184,7 @@ class RunConfig:
 
 
 # The options that tell variants of a method apart, where the others make up the protocol or the setup.
-METHOD_SECTIONS = ("memory", "fam", "fm", "distill", "der", "clear", "ewc", "adapt", "custom")
+METHOD_SECTIONS = ("memory", "fam", "fm", "distill", "der", "clear", "ewc", "adapt", "consolidate", "custom")
 
 
 @dataclass

@@ -15,6 +15,7 @@ QUICK = [
     "eval.every=0",
     "eval.episodes=2",
     "adapt.steps=2",
+    "consolidate.steps=2",
     "memory.budget=1MB",
     "memory.episodes=2",
     "analysis.states=0",

@@ -77,7 +77,8 @@ class _FinishedRun:
         count, results = self.config.analysis.states, self.results
         if levels == "train" and self.memory is not None:
             rows = self.memory[:]
-            return self.memory[(rows["task"] == self.memory.tasks.index(name)).nonzero()[:count, 0]]
+            rows = rows[(rows["task"] == self.memory.tasks.index(name)).nonzero()[:count, 0]]
+            return rows if self.memory.maps else annotate(learned, rows, None)
         task = level_sets(results.definitions[results.tasks.index(name)], results.definitions)[levels]
         purpose, episodes = ("analyse", name, levels), math.ceil(count / _STATES_PER_EPISODE)
         env = self.games.make_for_episodes(task, purpose, episodes)
@@ -90,8 +91,10 @@ def _follow_states(run: _FinishedRun, stages: list[str], folder: Path) -> dict[s
     results = run.results
     files = [*(stage_file(run.out, stage) for stage in range(len(results.sequence) + 1)), run.out]
     actors = [run.actor(file) for file in files[: len(stages)]]
-    # Adaptation leaves the CNN as it is, so it has no panel among the embeddings.
-    shown, embedded = _spread(len(stages)), _spread(len(results.sequence) + 1)
+    # An adaptation that leaves the CNN as it is gets no panel among the embeddings.
+    cnns = [load_agent(file).cnn.parameters() for file in files[len(results.sequence) : len(stages)]]
+    same_cnn = len(cnns) == 2 and all(map(torch.equal, *cnns))
+    shown, embedded = _spread(len(stages)), _spread(len(stages) - same_cnn)
     points_per_task = max(2, _MOST_POINTS // (len(embedded) * len(results.tasks)))
     measures: dict[str, dict[str, dict[str, Array]]] = {name: {} for name in results.tasks}
     embeddings = {}

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from fmal_torchrl.files import replacing
 
-# Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers. No set of twelve
+# Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers. No set of this many
 # colours is enough alone, so markers differ too.
 TASK_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-MARKERS = "os^Dv<>PX*ph"
+MARKERS = "os^Dv<>PX*phHd"
 _METHOD_COLOURS = {
     "fmal": "#0072B2",
     "fam": "#88CCEE",
@@ -27,8 +27,10 @@ _METHOD_COLOURS = {
     "ewc": "#999933",
     "online_ewc": "#AA4499",
     "specialists": "#000000",
+    "fmal_plus": "#D55E00",
+    "consolidate": "#DDCC77",
 }
-_OTHER_COLOURS = ("#D55E00", "#EE3377", "#663333", "#225555", "#DDCC77")
+_OTHER_COLOURS = ("#EE3377", "#663333", "#225555", "#33BBEE")
 _SETTINGS = {
     "font.size": 9,
     "axes.titlesize": 9,

@@ -22,7 +22,7 @@ Usage: fmal-train [-m] [config=FILE.yaml] [KEY=VALUE ...]
 def help_text() -> str:
     configs = {name: load_config([f"preset={name}"]) for name in PRESETS}
     values = {name: flatten(config) for name, config in configs.items()}
-    lines = [_INTRODUCTION, "Presets:", *(f"  {name:8}{purpose}" for name, (purpose, _) in PRESETS.items())]
+    lines = [_INTRODUCTION, "Presets:", *(f"  {name:14}{purpose}" for name, (purpose, _) in PRESETS.items())]
     lines += [
         "",
         f"Options, with their defaults under preset={DEFAULT_PRESET} and where other presets differ:",

@@ -4,6 +4,19 @@ from typing import Any
 
 DEFAULT_PRESET = "demo"
 
+_SMALL = {
+    "tasks": ["bigfish", "starpilot", "dodgeball"],
+    "network": "small",
+    "num_levels": 5,
+    "steps_per_task": 245_760,
+    "ppo": {"rollout_steps": 64, "epochs": 2, "minibatches": 16, "gamma": 0.99, "lr": 1e-3},
+    "memory": {"budget": 250_000, "episodes": 128, "batch_size": 32, "frame_bytes": 384, "selection": "coverage"},
+    # The budget holds a hundred of these unrolls, but only two dozen of the usual length.
+    "clear": {"unroll": 4, "replay_ratio": 0.25},
+    "consolidate": {"states": 4096},
+    "eval": {"every": 0},
+}
+
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "smoke": (
         "Two games for a few seconds, to check an installation. It learns nothing.",
@@ -16,6 +29,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
             "memory": {"budget": 10_000_000, "episodes": 12, "batch_size": 16},
             "ewc": {"samples": 32},
             "adapt": {"steps": 50, "batch_size": 64},
+            "consolidate": {"states": 64, "steps": 50},
             "eval": {"episodes": 4, "every": 512, "periodic_episodes": 2},
             "analysis": {"states": 8, "clip_steps": 8},
         },
@@ -31,6 +45,11 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
             "memory": {"budget": 100_000_000, "episodes": 128},
             "eval": {"every": 102_400, "periodic_episodes": 16},
         },
+    ),
+    "small": ("A small CNN on five levels of three games, with 250 kB of memory: for ranking methods.", _SMALL),
+    "small_levels": (
+        "As small, with one game through three disjoint ranges of levels.",
+        _SMALL | {"tasks": ["starpilot"] * 3, "shift_levels": True},
     ),
     "paper": ("The IMPALA CNN with OpenAI's PPO settings on 200 levels of the paper's five games.", {}),
     "levels": (

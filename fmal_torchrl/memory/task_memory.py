@@ -11,16 +11,20 @@ from torch import nn
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer, TensorStorage
 from torchrl.envs import EnvBase
 
-from fmal_torchrl.checks import whole_number
+from fmal_torchrl.checks import choice, whole_number
 from fmal_torchrl.files import read_tensors, write_tensors
-from fmal_torchrl.frames import channels_last, take_rows
+from fmal_torchrl.frames import channels_last, pack_frames, take_rows
+from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
+from fmal_torchrl.memory.coverage import candidates_for, covering_states
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.objectives.actor import actor_attention, find_logits_key, require_keys
+from fmal_torchrl.objectives.attention import direction
 from fmal_torchrl.objectives.features import layer_name
 from fmal_torchrl.seeding import derive_seed, private_random_stream
 
 TaskName = str | int
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SELECTIONS = ("even", "coverage")
 DEFAULT_PER_TASK = 2048
 
 
@@ -34,11 +38,22 @@ class TaskMemory(TensorDictReplayBuffer):
         per_task: the number of states kept of each task; 2048 if neither budget is given.
         total: instead, a number of states that all tasks share equally.
         features: also keep ``features``, the CNN's output scaled to unit norm, for :class:`FeatureMatchingLoss`.
+        maps: keep ``attention_map``, which only :class:`FeatureAttentionLoss` reads.
+        frame_bytes: if not 0, keep each colour frame as a lossy WebP of this size, and maps and logits in float16.
+        selection: ``"even"``, or ``"coverage"`` for the states of a larger even draw that stand best for the rest.
         seed: decides the actions played in recording, the states kept and the samples drawn.
     """
 
     def __init__(
-        self, per_task: int | None = None, *, total: int | None = None, features: bool = False, seed: int = 0
+        self,
+        per_task: int | None = None,
+        *,
+        total: int | None = None,
+        features: bool = False,
+        maps: bool = True,
+        frame_bytes: int = 0,
+        selection: str = "even",
+        seed: int = 0,
     ) -> None:
         if per_task is not None and total is not None:
             raise ValueError("Give one budget: per_task or total, not both.")
@@ -48,7 +63,9 @@ class TaskMemory(TensorDictReplayBuffer):
         self.per_task = per_task
         self.total = None if total is None else whole_number("total", total)
         self.seed = whole_number("seed", seed, low=0)
-        self.features = features
+        self.features, self.maps = features, maps
+        self.frame_bytes = checked_frame_bytes("frame_bytes", frame_bytes)
+        self.selection = choice("selection", selection, SELECTIONS)
         self.layer: str | None = None
         self._rows = TensorDict(batch_size=[0])
         self._sizes: dict[TaskName, int] = {}
@@ -97,7 +114,9 @@ class TaskMemory(TensorDictReplayBuffer):
             # An unusable actor or layer should fail now, not after all the episodes.
             blank = env.fake_tensordict().reshape(-1)[:1]
             actor_attention(policy, blank, torch.zeros(1, dtype=torch.long), find_logits_key(policy), layer)
-            states = draw_states(policy, env, share, episodes)
+            compress_frames(pack_frames(blank.select(*policy.in_keys)), self.frame_bytes)
+            drawn = candidates_for(share) if self.selection == "coverage" else share
+            states = covering_states(policy, draw_states(policy, env, drawn, episodes), share)
         self.add_task(policy, states, task, layer=layer)
 
     def add_task(
@@ -119,7 +138,7 @@ class TaskMemory(TensorDictReplayBuffer):
         if not 0 < states.numel() <= share:
             raise ValueError(f"A task must have 1 to {share} states under this budget, not {states.numel()}.")
         states = states.select(*policy.in_keys, "action").reshape(-1).detach().cpu()
-        rows = annotate(policy, states, layer, features=self.features)
+        rows = self._rows_for(policy, states, layer)
         kept = _split_by_task(self._rows, self._sizes)
         if kept and _layout(rows) != _layout(self._rows.exclude("task")):
             raise ValueError(
@@ -148,13 +167,14 @@ class TaskMemory(TensorDictReplayBuffer):
         sizes = torch.tensor(list(self._sizes.values()))
         within = torch.randint(2**62, (batch_size,), generator=generator) % sizes[task]
         index = (sizes.cumsum(0) - sizes)[task] + within
-        batch = take_rows(self._rows, index).set("index", index)
+        batch = self._restored(take_rows(self._rows, index)).set("index", index)
         return self._transform(batch) if len(self._transform) else batch
 
     def __getitem__(self, index: Any) -> Any:
-        # A full slice is otherwise the stored TensorDict itself, whose logits `actor(memory[:])` would replace.
-        rows = super().__getitem__(index)
-        return rows.copy() if isinstance(rows, TensorDictBase) else rows
+        if isinstance(index, str | tuple):
+            return self[:][index]
+        rows = self._restored(self._storage[index])
+        return self._transform(rows) if len(self._transform) else rows
 
     def require_layer(self, layer: str | None) -> None:
         """Refuse a layer other than that of the stored maps, even one of the same shape."""
@@ -175,6 +195,9 @@ class TaskMemory(TensorDictReplayBuffer):
             "per_task": self.per_task,
             "total": self.total,
             "features": self.features,
+            "maps": self.maps,
+            "frame_bytes": self.frame_bytes,
+            "selection": self.selection,
             "seed": self.seed,
             "layer": self.layer,
         }
@@ -185,7 +208,8 @@ class TaskMemory(TensorDictReplayBuffer):
         rows = TensorDict(tensors, [sum(sizes.values())]).unflatten_keys("/")
         self._hold(_split_by_task(rows, sizes))
         self.per_task, self.total = state_dict["per_task"], state_dict["total"]
-        self.features = state_dict.get("features", False)
+        self.features, self.maps = state_dict.get("features", False), state_dict.get("maps", True)
+        self.frame_bytes, self.selection = state_dict.get("frame_bytes", 0), state_dict.get("selection", "even")
         self.seed, self.layer = state_dict["seed"], state_dict["layer"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -206,6 +230,24 @@ class TaskMemory(TensorDictReplayBuffer):
         raise TypeError("A TaskMemory takes whole tasks, so that none is overwritten: use record() or add_task().")
 
     add = extend
+
+    def _rows_for(self, policy: TensorDictModuleBase, states: TensorDictBase, layer: str | None) -> TensorDictBase:
+        rows = annotate(policy, states, layer, features=self.features)
+        if self.frame_bytes:
+            # The logits stay those of the true frames. The maps are of the kept ones, so that a network that has
+            # not changed has no distance from them.
+            rows = compress_frames(rows.exclude("features"), self.frame_bytes)
+            seen = annotate(policy, decompress_frames(rows), layer, features=self.features)
+            maps = direction(seen["attention_map"])[0].reshape(seen["attention_map"].shape)
+            rows.update(seen.select("features", strict=False))
+            rows.update({"attention_map": maps.half(), "logits": rows["logits"].half()})
+        return rows if self.maps else rows.exclude("attention_map")
+
+    def _restored(self, rows: TensorDictBase) -> TensorDictBase:
+        """Rows as the losses read them. Always a new TensorDict, so that `actor(memory[:])` replaces no logits."""
+        if not self.frame_bytes:
+            return rows.copy()
+        return decompress_frames(rows).update(rows.select("attention_map", "logits", strict=False).float())
 
     def _share_with(self, task: TaskName) -> int:
         """The number of states per task once ``task`` is stored."""

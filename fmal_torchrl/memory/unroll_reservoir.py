@@ -7,6 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from fmal_torchrl.checks import whole_number
 from fmal_torchrl.frames import channels_last, take_rows
+from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
 from fmal_torchrl.seeding import derive_seed
 
 
@@ -16,12 +17,14 @@ class UnrollReservoir:
     Args:
         budget: the most bytes to keep.
         unroll: the transitions of an unroll. One more step is kept, to bootstrap from.
+        frame_bytes: if not 0, keep each uint8 colour frame as a lossy WebP of this size.
         seed: decides what is kept and sampled.
     """
 
-    def __init__(self, budget: int, unroll: int = 20, *, seed: int = 0) -> None:
+    def __init__(self, budget: int, unroll: int = 20, *, frame_bytes: int = 0, seed: int = 0) -> None:
         self.budget = whole_number("budget", budget)
         self.length = whole_number("unroll", unroll) + 1
+        self.frame_bytes = checked_frame_bytes("frame_bytes", frame_bytes)
         self.offered = 0
         self._steps = TensorDict(batch_size=[0])
         self._generator = torch.Generator().manual_seed(derive_seed(seed, "reservoir"))
@@ -40,7 +43,7 @@ class UnrollReservoir:
         games, time = rollout.shape
         steps = rollout.detach().reshape(-1)
         if not len(self._steps):
-            self._allocate(steps)
+            self._allocate(compress_frames(steps[: self.length], self.frame_bytes))
         capacity, slots = len(self._steps) // self.length, {}
         for start in (game * time + cut * self.length for game in range(games) for cut in range(time // self.length)):
             draw = int(torch.randint(self.offered + 1, (), generator=self._generator))
@@ -49,7 +52,8 @@ class UnrollReservoir:
             if slot < capacity:
                 slots[slot] = start
         for slot, start in slots.items():
-            self._steps[slot * self.length : (slot + 1) * self.length] = steps[start : start + self.length].cpu()
+            kept = compress_frames(steps[start : start + self.length].cpu(), self.frame_bytes)
+            self._steps[slot * self.length : (slot + 1) * self.length] = kept
 
     def sample(self, unrolls: int) -> TensorDictBase:
         """Draw unrolls ``[unrolls, unroll + 1]``, with replacement."""
@@ -57,19 +61,21 @@ class UnrollReservoir:
             raise ValueError("The reservoir is empty. Call extend(rollout) first.")
         slots = torch.randint(len(self), (whole_number("unrolls", unrolls), 1), generator=self._generator)
         rows = slots * self.length + torch.arange(self.length)
-        return take_rows(self._steps, rows.flatten()).reshape(rows.shape)
+        return decompress_frames(take_rows(self._steps, rows.flatten())).reshape(rows.shape)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": dict(self._filled().flatten_keys("/")),
             "length": self.length,
             "budget": self.budget,
+            "frame_bytes": self.frame_bytes,
             "offered": self.offered,
             "generator": self._generator.get_state(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.length, self.offered = state_dict["length"], state_dict["offered"]
+        self.frame_bytes = state_dict.get("frame_bytes", 0)
         self._generator.set_state(state_dict["generator"])
         self.budget = min(self.budget, state_dict["budget"])  # Room that it never had cannot be filled evenly.
         self._steps = TensorDict(batch_size=[0])

@@ -44,6 +44,7 @@ class Method:
         reads: the options and sections of the config that decide its results, for telling variants apart.
         stores_states: it reads ``run.memory``.
         stores_features: the rows of ``run.memory`` need ``features``.
+        stores_maps: they need ``attention_map``. Rows with exact frames have it anyway, for the analyses.
         has_own_store: it keeps something else that grows to fill ``run.budget``.
         plain_first_task: it learns the first task as PPO does, and so can start from another method's.
     """
@@ -52,6 +53,7 @@ class Method:
     reads: ClassVar[tuple[str, ...]] = ()
     stores_states: ClassVar[bool] = False
     stores_features: ClassVar[bool] = False
+    stores_maps: ClassVar[bool] = True
     has_own_store: ClassVar[bool] = False
     plain_first_task: ClassVar[bool] = False
 
@@ -72,6 +74,10 @@ class Method:
 
     def remember(self, task: str, make_env: MakeEnv) -> None:
         """Keep something of a finished task."""
+
+    def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
+        """As :meth:`deliver`, but earlier: the last task can still be played, and is not yet remembered."""
+        return actor
 
     def deliver(self, actor: TensorDictModuleBase) -> TensorDictModuleBase:
         """The policy that the run ends with: ``actor`` itself, or a changed copy."""

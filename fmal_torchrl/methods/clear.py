@@ -9,23 +9,23 @@ from fmal_torchrl.objectives.clear import CLEARLoss
 from fmal_torchrl.objectives.composed import AddedLoss
 
 _STORED = ("pixels", "action", "logits", "state_value", ("next", "reward"), ("next", "done"))
-_STEP_BYTES = 3 * 64 * 64 + 8 + 15 * 4 + 4 + 4 + 1
+_BYTES_BESIDE_FRAME = 8 + 15 * 4 + 4 + 4 + 1
 
 
 class CLEAR(Method):
     """Replays unrolls of all earlier rollouts, whichever task they came from."""
 
-    reads = ("clear", "memory.budget")
+    reads = ("clear", "memory.budget", "memory.frame_bytes")
     has_own_store = True
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        unroll = run.config.clear.unroll
+        unroll, memory = run.config.clear.unroll, run.config.memory
         if unroll >= run.config.ppo.rollout_steps:
             raise ValueError(f"clear.unroll must be less than ppo.rollout_steps ({run.config.ppo.rollout_steps}).")
-        if run.budget < (needed := (unroll + 1) * _STEP_BYTES):
+        if run.budget < (needed := (unroll + 1) * (memory.bytes_per_frame + _BYTES_BESIDE_FRAME)):
             raise ValueError(f"memory.budget leaves CLEAR {run.budget:,} bytes, and one unroll takes {needed:,}.")
-        self.reservoir = UnrollReservoir(run.budget, unroll, seed=run.config.seed)
+        self.reservoir = UnrollReservoir(run.budget, unroll, frame_bytes=memory.frame_bytes, seed=run.config.seed)
 
     def loss(self, rl_loss: LossModule, task: str) -> LossModule:
         ppo, clear = self.run.config.ppo, self.run.config.clear

@@ -12,8 +12,10 @@ from torchrl.objectives import LossModule
 from fmal_torchrl.config import RunConfig, flatten
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.methods.base import MakeEnv, Method, Run
-from fmal_torchrl.methods.names import find_parts, name_of
+from fmal_torchrl.methods.names import FINISHING, find_parts, name_of
 from fmal_torchrl.models.networks import Agent
+
+_RECORDING = {"memory.budget", "memory.episodes", "memory.frame_bytes", "memory.selection"}
 
 
 class Combination:
@@ -29,15 +31,20 @@ class Combination:
         self.stores_states, self.stores = any(kind.stores_states for kind in kinds), _count_stores(kinds)
         fixed = sum(kind.fixed_bytes(actor, tasks) for kind in kinds)
         share = (config.memory.budget - fixed) // max(self.stores, 1)
-        features = any(kind.stores_features for kind in kinds)
-        state_bytes = _state_bytes(actor, features)
+        rows: dict[str, Any] = {
+            "features": any(kind.stores_features for kind in kinds),
+            "maps": not config.memory.frame_bytes or any(kind.stores_states and kind.stores_maps for kind in kinds),
+            "frame_bytes": config.memory.frame_bytes,
+        }
+        state_bytes = _state_bytes(actor, TaskMemory(1, **rows))
         least = fixed + self.stores_states * self.stores * tasks * state_bytes
         if config.memory.budget < least:
             raise ValueError(
                 f"On {tasks} tasks, method={config.method} needs a memory.budget of at least {least:,} bytes, "
                 f"not {config.memory.budget:,}."
             )
-        self.memory = TaskMemory(total=max(share // state_bytes, 1), features=features, seed=config.seed)
+        total = max(share // state_bytes, 1)
+        self.memory = TaskMemory(total=total, selection=config.memory.selection, seed=config.seed, **rows)
         self._run = Run(config, agent, actor, tasks, self.memory, share)
         self.parts = {name: kind(self._run) for name, kind in classes.items()}
 
@@ -57,6 +64,11 @@ class Combination:
                 self.memory.record(self._run.actor, env, task, episodes=episodes)
         for part in self.parts.values():
             part.remember(task, make_env)
+
+    def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
+        for part in self.parts.values():
+            actor = part.conclude(actor, task, make_env)
+        return actor
 
     def deliver(self, actor: TensorDictModuleBase) -> TensorDictModuleBase:
         for part in self.parts.values():
@@ -78,12 +90,12 @@ class Combination:
 
     def describe(self, *, adapted: bool = True) -> dict[str, Any]:
         """The name, deciding settings and bytes of this method, or of the one that its training alone amounts to."""
-        parts = {name: part for name, part in self.parts.items() if adapted or name != "lm"}
+        parts = {name: part for name, part in self.parts.items() if adapted or name not in FINISHING}
         kinds = [type(part) for part in parts.values()]
         name = name_of(parts)
         # On their own, the other parts might have had a larger store, or have delivered a changed policy.
-        differs = _count_stores(kinds) not in (0, self.stores) or any(k.deliver is not Method.deliver for k in kinds)
-        if not adapted and differs:
+        changes_policy = concludes(kinds) or any(kind.deliver is not Method.deliver for kind in kinds)
+        if not adapted and (changes_policy or _count_stores(kinds) not in (0, self.stores)):
             name = f"{name_of(self.parts)} unadapted"
         return {
             "method": name,
@@ -98,9 +110,14 @@ def deciding_settings(config: RunConfig, kinds: Iterable[type[Method]]) -> dict[
     read = {"fresh_outputs"}
     for kind in kinds:
         read |= {*kind.reads, *(f"custom.{name}" for name in kind.options)}
-        read |= {"memory.budget", "memory.episodes"} if kind.stores_states else set()
+        read |= _RECORDING if kind.stores_states else set()
         read |= {"memory.budget"} if kind.has_own_store else set()
     return {key: value for key, value in flatten(config).items() if {key, key.partition(".")[0]} & read}
+
+
+def concludes(kinds: Iterable[type[Method]]) -> bool:
+    """Whether the delivered policy depends on the memory as it was before the last task joined it."""
+    return any(kind.conclude is not Method.conclude for kind in kinds)
 
 
 def _count_stores(kinds: Iterable[type[Method]]) -> int:
@@ -108,8 +125,7 @@ def _count_stores(kinds: Iterable[type[Method]]) -> int:
     return any(kind.stores_states for kind in kinds) + sum(kind.has_own_store for kind in kinds)
 
 
-def _state_bytes(actor: TensorDictModuleBase, features: bool) -> int:
+def _state_bytes(actor: TensorDictModuleBase, memory: TaskMemory) -> int:
     blank = {"pixels": torch.zeros(1, 3, 64, 64, dtype=torch.uint8), "action": torch.zeros(1, dtype=torch.long)}
-    memory = TaskMemory(1, features=features)
     memory.add_task(actor, TensorDict(blank, [1]), "blank")
     return memory.nbytes

@@ -11,8 +11,9 @@ from fmal_torchrl.training.adaptation import adapt_policy
 class LogitMatching(Method):
     """Delivers a copy whose dense layers are refitted to the stored logits."""
 
-    reads = ("adapt", "memory.budget", "memory.episodes")
+    reads = ("adapt",)
     stores_states = plain_first_task = True
+    stores_maps = False
 
     def deliver(self, actor: TensorDictModuleBase) -> TensorDictModuleBase:
         return adapt_policy(actor, self.run.memory, **asdict(self.run.config.adapt))

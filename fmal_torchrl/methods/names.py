@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from fmal_torchrl.checks import choice
 from fmal_torchrl.methods.base import Method
 from fmal_torchrl.methods.clear import CLEAR
+from fmal_torchrl.methods.consolidation import Consolidation
 from fmal_torchrl.methods.ewc import EWC, OnlineEWC
 from fmal_torchrl.methods.logit_matching import LogitMatching
 from fmal_torchrl.methods.rehearsal import DarkExperienceReplay, Distillation, FeatureAttention, FeatureMatching
@@ -21,10 +22,17 @@ PARTS: dict[str, type[Method]] = {
     "clear": CLEAR,
     "ewc": EWC,
     "online_ewc": OnlineEWC,
+    "consolidate": Consolidation,
     "lm": LogitMatching,
     "specialists": Specialists,
 }
-ALIASES: dict[str, tuple[str, ...]] = {"fmal": ("fam", "lm"), "finetune": (), "fm_lm": ("fm", "lm")}
+ALIASES: dict[str, tuple[str, ...]] = {
+    "fmal_plus": ("distill", "consolidate"),
+    "fmal": ("fam", "lm"),
+    "finetune": (),
+    "fm_lm": ("fm", "lm"),
+}
+FINISHING = ("consolidate", "lm")  # These act only once all training is over.
 METHODS = (*ALIASES, *PARTS)
 
 

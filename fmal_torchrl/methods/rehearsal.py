@@ -33,12 +33,14 @@ class FeatureAttention(Rehearsal):
 
 class FeatureMatching(Rehearsal):
     term, reads = FeatureMatchingLoss, ("fm", "memory")
-    stores_features = True
+    stores_features, stores_maps = True, False
 
 
 class Distillation(Rehearsal):
     term, reads = DistillationLoss, ("distill", "memory")
+    stores_maps = False
 
 
 class DarkExperienceReplay(Rehearsal):
     term, reads = LogitMatchingLoss, ("der", "memory")
+    stores_maps = False

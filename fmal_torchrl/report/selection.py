@@ -121,13 +121,22 @@ def make_rows(found: Found) -> list[Row]:
 def _trial(name: str, results: Results, adapted: bool) -> Trial | None:
     seconds = sum(results.seconds.values())
     if adapted:
-        final = results.of_kind("final")[0]
-        return Trial(name, results, results.method, results.settings, results.memory_bytes, final, seconds)
-    if results.unadapted is None:
+        described, final = vars(results), results.of_kind("final")[0]
+    elif results.unadapted is None:
         return None
-    skipped = ["adaptation"] if results.unadapted["memory_bytes"] else ["adaptation", "recording"]
-    seconds -= sum(results.seconds[phase] for phase in skipped)
-    return Trial(name, results, **results.unadapted, final=results.of_kind("after_task")[-1], seconds=seconds)
+    else:
+        described, final = results.unadapted, results.of_kind("after_task")[-1]
+        skipped = ["adaptation"] if described["memory_bytes"] else ["adaptation", "recording"]
+        seconds -= sum(results.seconds[phase] for phase in skipped)
+    settings = _complete(described["settings"], results)
+    return Trial(name, results, described["method"], settings, described["memory_bytes"], final, seconds)
+
+
+def _complete(settings: dict[str, Any], results: Results) -> dict[str, Any]:
+    """With the options that results of release 0.1 do not list, so that their seeds share a row with newer ones."""
+    listed = {*settings, *(("memory.frame_bytes", "memory.selection") if "memory.budget" in settings else ())}
+    options = flatten(from_dict(RunConfig, results.config))
+    return {key: value for key, value in options.items() if key in listed} | settings
 
 
 def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) -> str:

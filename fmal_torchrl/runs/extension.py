@@ -6,7 +6,9 @@ from pathlib import Path
 
 from fmal_torchrl.config import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.files import replacing
-from fmal_torchrl.methods.names import find_parts
+from fmal_torchrl.methods.combination import concludes
+from fmal_torchrl.methods.names import FINISHING, find_parts
+from fmal_torchrl.methods.rehearsal import Rehearsal
 from fmal_torchrl.models.policy_file import stage_file
 from fmal_torchrl.runs.folder import FREE_TO_CHANGE, differences, stored_config
 from fmal_torchrl.tracking.journal import copy_training_metrics
@@ -39,7 +41,7 @@ def extend(source: Path, experiment: Experiment) -> None:
         raise ValueError(f"Cannot continue from {source}: its last checkpoint is missing.")
     old = Results.from_dict(state["results"])
     seconds = {phase: time for phase, time in old.seconds.items() if phase != "adaptation"}
-    if differences(stored_config(source), experiment.config, _FREE):  # Another method: it records for itself.
+    if _records_anew(stored_config(source), experiment.config):
         state |= {"method": experiment.method.state_dict(), "remembered": 0}
         del seconds["recording"]
     results = replace(_with_history(experiment.results, old), seconds=seconds)
@@ -58,20 +60,33 @@ def _judged(folder: Path, config: RunConfig) -> tuple[list[str], int, Path]:
     except ValueError as error:
         return [str(error)], 0, folder
     old, new = ([task for _, task in plan_sequence(each)] for each in (stored, config))
-    # A stored config may name a user's file, which is never run for that reason alone.
-    any_method = len(old) == 1 and ":" not in stored.method
-    any_method = any_method and all(
-        part.plain_first_task for each in (stored, config) for part in find_parts(each.method).values()
-    )
-    changed = differences(
-        stored, config, _FREE | ({"method", "fresh_outputs", *METHOD_SECTIONS} if any_method else set())
-    )
-    obstacles = [f"it differs in {option}" for option in changed]
+    shared = _without_effect_on_training(stored, config)
+    obstacles = [f"it differs in {option}" for option in differences(stored, config, _FREE | shared)]
+    if not obstacles and not shared and _records_anew(stored, config):
+        obstacles.append("it no longer has the memory from before its last task, so add a task")
     if new[: len(old)] != old:
         obstacles.append("the new tasks must begin with all of its tasks, on the same levels")
     if not (folder / "results.json").exists():
         obstacles.append("it has not finished")
     return obstacles, len(old), folder
+
+
+def _without_effect_on_training(stored: RunConfig, config: RunConfig) -> set[str]:
+    """The options in which ``config`` may differ, if its method would have trained the stored run's networks."""
+    if ":" in stored.method:  # A stored config may name a user's file, which is never run for that reason alone.
+        return set()
+    old, new = ({n: kind for n, kind in find_parts(c.method).items() if n not in FINISHING} for c in (stored, config))
+    if len(plan_sequence(stored)) == 1 and all(kind.plain_first_task for kind in (*old.values(), *new.values())):
+        return {"method", "fresh_outputs", *METHOD_SECTIONS}
+    if old == new and all(issubclass(kind, Rehearsal) for kind in new.values()):
+        return {"method", *METHOD_SECTIONS} - {section for kind in new.values() for section in kind.reads}
+    return set()
+
+
+def _records_anew(stored: RunConfig, config: RunConfig) -> bool:
+    """Whether the stored memory is another method's, or already holds the task that this run must conclude with."""
+    same_end = len(plan_sequence(stored)) == len(plan_sequence(config))
+    return bool(differences(stored, config, _FREE)) or (same_end and concludes(find_parts(config.method).values()))
 
 
 def _with_history(planned: Results, old: Results) -> Results:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fmal_torchrl.config import RunConfig, flatten, from_dict
+from fmal_torchrl.config import METHOD_SECTIONS, RunConfig, flatten, from_dict
 from fmal_torchrl.files import DamagedFileError, read_json, write_json
+from fmal_torchrl.methods.combination import deciding_settings
+from fmal_torchrl.methods.names import find_parts
 from fmal_torchrl.tracking.mlflow_run import is_fully_logged
 from fmal_torchrl.training.tasks import plan_sequence
 
@@ -30,6 +32,9 @@ def differences(stored: RunConfig, given: RunConfig, free: Collection[str] = FRE
     """The options, outside those and the sections in ``free``, that make these two different runs."""
     free = {*free, *(_PLANNING if plan_sequence(stored) == plan_sequence(given) or "tasks" in free else ())}
     old, new = flatten(stored), flatten(given)
+    if ":" not in given.method:  # A user's method may read options that it does not declare.
+        read = deciding_settings(given, find_parts(given.method).values())
+        free |= {key for key in new if key.partition(".")[0] in METHOD_SECTIONS and key not in read}
     return [
         f"{key} ({old.get(key)} there, {new.get(key)} here)"
         for key in old | new

@@ -38,7 +38,7 @@ def carry_out(config: RunConfig) -> None:
         return
     experiment = Experiment(config)
     if experiment.method.stores:
-        require_ram(config.memory.budget)
+        require_ram(config.memory)
     source = find_source(config) if config.continue_from and not experiment.checkpoints.exist else None
     try:
         store = open_store(out, config.experiment)

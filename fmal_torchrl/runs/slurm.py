@@ -51,7 +51,7 @@ def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
     Jobs stay queued if this process stops, and a later call waits for those instead of submitting them again.
     """
     for job in jobs:
-        if (needed := ram_needed(job.config.memory.budget)) > launch.slurm.memory_gb * 2**30:
+        if (needed := ram_needed(job.config.memory)) > launch.slurm.memory_gb * 2**30:
             raise ValueError(f"This memory.budget needs slurm.memory_gb={math.ceil(needed / 2**30)} or more.")
     folder = jobs[0].log.parent / "slurm"
     record = folder / "jobs.json"

@@ -131,7 +131,7 @@ def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
     cores, config = joblib.cpu_count(only_physical_cores=False), jobs[0].config
     gpus = torch.cuda.device_count() if config.device.lower() in ("auto", "cuda") else 0
     by_cores = cores // max(job.config.threads or 1 for job in jobs)
-    by_ram = psutil.virtual_memory().available // ram_needed(max(job.config.memory.budget for job in jobs))
+    by_ram = psutil.virtual_memory().available // max(ram_needed(job.config.memory) for job in jobs)
     slots = min(len(jobs), launch.jobs or gpus or max(1, min(by_cores, by_ram)))
     print(f"Running {slots} at a time. Their output is in {jobs[0].log.parent}.", flush=True)
     waiting = list(jobs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmal_torchrl.files import DamagedFileError, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEPT = 2
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from fmal_torchrl.config import EXACT_FRAME_BYTES, MemoryConfig
+
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -36,18 +38,18 @@ class Hardware:
         return 256 if network == "impala" else 512
 
 
-def ram_needed(budget: int) -> int:
-    """A run's peak: the process itself, and the memory with the candidates that it is chosen from."""
-    return 2 * 10**9 + 7 * budget
+def ram_needed(memory: MemoryConfig) -> int:
+    """A run's peak: the process itself, and the memory with the exact frames that it is chosen from."""
+    return 2 * 10**9 + 7 * memory.budget * EXACT_FRAME_BYTES // memory.bytes_per_frame
 
 
-def require_ram(budget: int) -> None:
+def require_ram(memory: MemoryConfig) -> None:
     installed = psutil.virtual_memory().total
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         installed = min(installed, int(limit))
-    if ram_needed(budget) > installed:
+    if (needed := ram_needed(memory)) > installed:
         raise ValueError(
-            f"memory.budget={budget / 1e9:g}GB needs up to {ram_needed(budget) / 1e9:.1f} GB of RAM while states are "
+            f"memory.budget={memory.budget / 1e9:g}GB needs up to {needed / 1e9:.1f} GB of RAM while states are "
             f"recorded and saved, and this machine has {installed / 1e9:.1f} GB. Lower the budget."
         )
 

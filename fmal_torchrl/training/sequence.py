@@ -59,6 +59,7 @@ class Experiment:
         self.games.make(sequence[0][1], ("check",), 1).close()  # A missing engine or library fails here.
         torch.manual_seed(derive_seed(config.seed, "weights"))
         self.agent = Agent(config.network, self.hardware.precision).to(self.hardware.device)
+        self._actor = self.agent.actor()
         self.method = Combination(config, self.agent, len(tasks))
         self.checkpoints = Checkpoints(self.out, 60 * config.checkpoint_minutes)
         self.step = 0
@@ -83,8 +84,12 @@ class Experiment:
                 if self._remembered <= stage:
                     self._remember(stage, name)
                 self._evaluate("after_task", end)
-            if self._adapted is None:
-                self._deliver()
+            if self._adapted is None:  # The last task was remembered by the run that this one continues.
+                self._deliver(self._actor)
+            if not self._adapted and not results.of_kind("final"):
+                with uninterrupted():
+                    results.evaluations.append(replace(results.evaluations[-1], kind="final"))
+                    self._checkpoint(now=True)
             self._evaluate("final", self.step)
         except KeyboardInterrupt:
             self.checkpoints.flush()
@@ -156,19 +161,40 @@ class Experiment:
             self.agent.reset_outputs()
 
     def _remember(self, stage: int, name: str) -> None:
-        with self._doing("recording", f"recording {name}"):
-            save_policy(self.agent, self.config.network, stage_file(self.out, stage + 1))
-            torch.manual_seed(derive_seed(self.config.seed, "remember", stage))
-            self.method.remember(name, partial(self.games.make_for_episodes, self._task(name), ("record", stage)))
+        """After the last task this also delivers, since no checkpoint holds what the method concluded with."""
+        last, policy, task = stage + 1 == len(self.results.sequence), self._actor, self._task(name)
+        with self._network_after(stage):
+            if last:
+                with self._doing("adaptation", "adapting"):
+                    torch.manual_seed(derive_seed(self.config.seed, "conclude"))
+                    policy = self.method.conclude(
+                        policy, name, partial(self.games.make_for_episodes, task, ("conclude",))
+                    )
+            with self._doing("recording", f"recording {name}"):
+                torch.manual_seed(derive_seed(self.config.seed, "remember", stage))
+                self.method.remember(name, partial(self.games.make_for_episodes, task, ("record", stage)))
         self._remembered += 1
-        with uninterrupted():
-            self._checkpoint(now=True)
+        if last:
+            self._deliver(policy)
+        else:
+            with uninterrupted():
+                self._checkpoint(now=True)
 
-    def _deliver(self) -> None:
-        actor = self.agent.actor()
+    @contextmanager
+    def _network_after(self, stage: int) -> Iterator[None]:
+        """A run that continues another method's goes back to each old task's network to remember that task."""
+        newest = copy.deepcopy(self.agent.state_dict())
+        if self.step > (stage + 1) * self.results.steps_per_task:
+            self.agent.load_state_dict(load_agent(stage_file(self.out, stage + 1)).state_dict())
+        else:
+            save_policy(self.agent, self.config.network, stage_file(self.out, stage + 1))
+        yield
+        self.agent.load_state_dict(newest)
+
+    def _deliver(self, concluded: TensorDictModuleBase) -> None:
         with self._doing("adaptation", "adapting"):
             torch.manual_seed(derive_seed(self.config.seed, "deliver"))
-            policy = self.method.deliver(actor)
+            policy = self.method.deliver(concluded)
         sources = {name: self.method.network_for(name, self.results.sequence) for name in self.results.tasks}
         if set(sources.values()) == {len(self.results.sequence)}:
             save_policy(policy, self.config.network, self.out / "policy.safetensors")
@@ -176,9 +202,7 @@ class Experiment:
             for name, source in sources.items():
                 specialist = load_agent(stage_file(self.out, source)).actor()
                 save_policy(specialist, self.config.network, self.out / f"policies/{name}.safetensors")
-        self._adapted = policy is not actor
-        if not self._adapted:
-            self.results.evaluations.append(replace(self.results.evaluations[-1], kind="final"))
+        self._adapted = policy is not self._actor
         with uninterrupted():
             self._checkpoint(now=True)
 

@@ -128,7 +128,7 @@ def test_help_explains_every_option_and_preset(capsys):
         ("continue_from=nowhere", "neither a run nor"),
         ("config=absent.yaml", "Cannot read config=absent.yaml"),
         ("memory.budget=900TB", "GB of RAM"),
-        ("preset=big", "smoke, demo, paper"),
+        ("preset=big", "smoke, demo, small"),
         ("step_per_task=5", "Did you mean steps_per_task"),
         ("steps_per_task=0", "at least 1"),
         ("steps_per_task=1.5", "whole number"),

@@ -147,11 +147,34 @@ def test_format_1_opens():
     assert memory.sample(4)["attention_map"].shape == (4, 8, 6)
 
 
+def test_format_2_opens():
+    memory = TaskMemory().load(Path(__file__).parents[1] / "data/format_2")
+    assert (memory.sizes, memory.frame_bytes, memory.selection) == ({"first": 3, 2: 2}, 128, "coverage")
+    # Its frames are of one grey each: 0, 40 and 80 for the first task, then 0 and 40.
+    assert memory["pixels"].float().mean((1, 2, 3)).tolist() == pytest.approx([0, 40, 80, 0, 40], abs=2)
+    assert memory.sample(4)["attention_map"].shape == (4, 8, 6)
+
+
+def test_coverage_keeps_one_state_of_each_kind_however_rare():
+    class Stuck(ClockEnv):
+        def _observe(self):  # Four kinds of frame, of which the last fills nine tenths of an episode.
+            observed = super()._observe()
+            observed["pixels"][:, 1] = (self.time // 2).clamp(max=3)[:, None, None] * 80 / 255
+            return observed
+
+    actor, memory = make_actor(), TaskMemory(total=8, selection="Coverage")
+    stream = torch.get_rng_state()
+    for task in "ab":  # The second halves the first, which must leave its best states.
+        memory.record(actor, Stuck([64, 64], levels=[0, 0]), task, episodes=2)
+    assert torch.get_rng_state().equal(stream)
+    assert sorted(level_and_time(memory[:4])[1].tolist()) == [0, 80, 160, 240]
+
+
 def test_other_files_are_refused(tmp_path):
     filled_memory(make_actor(), {"a": 2}).save(tmp_path / "cut")
     (tmp_path / "cut").write_bytes((tmp_path / "cut").read_bytes()[:-10])
     write_tensors(tmp_path / "policy", "policy", 1, {})
-    write_tensors(tmp_path / "newer", "memory", 2, {})
+    write_tensors(tmp_path / "newer", "memory", 3, {})
     for name, message in [("cut", "damaged"), ("policy", "not a memory"), ("newer", "upgrade")]:
         with pytest.raises(ValueError, match=message):
             TaskMemory().load(tmp_path / name)

@@ -14,6 +14,8 @@ CNN = 4 * (16 * 49 + 32 * 145 + 32 * 289)
 ACTOR = CNN + 4 * (256 * 2049 + 15 * 257)
 # Each method's terms, its bytes under a budget of 1MB (10MB with EWC), and the method of its training alone.
 EXPECTED = {
+    "fmal_plus": ({"distill"}, 78 * STATE, "distill"),
+    "consolidate": (set(), 78 * STATE, "finetune"),
     "fmal": ({"fam"}, 78 * STATE, "fam"),
     "finetune": (set(), 0, None),
     "fam": ({"fam"}, 78 * STATE, None),
@@ -44,6 +46,18 @@ def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, s
     assert results["memory_bytes"] == metrics["memory_bytes"] == kept
     assert (results["unadapted"] or {}).get("method") == unadapted
     assert unadapted or results["final"] == results["returns"][-1]
+
+
+@pytest.mark.parametrize(
+    ("method", "row"),
+    [("fmal_plus", 200 + 30 + 16), ("fmal", 200 + 30 + 16 + 128), ("fm", 200 + 30 + 16 + 4096), ("clear", 21 * 277)],
+)
+def test_with_compressed_frames_a_method_keeps_only_what_it_reads(method, row, tmp_path):
+    words = [f"method={method}", "memory.frame_bytes=200", "memory.budget=20kB", "memory.selection=coverage"]
+    finished, _ = run(tmp_path, *words)
+    assert finished.results.memory_bytes % row == 0
+    assert 20_000 - 2 * row < finished.results.memory_bytes <= 20_000
+    assert experiment(tmp_path, *words).method.describe() == finished.method.describe()
 
 
 def test_a_specialist_is_untouched_by_other_tasks(tmp_path):

@@ -106,3 +106,14 @@ def test_settings_make_rows_of_their_own(tmp_path):
     find_in_folders([tmp_path], found := Found())
     labels = [row.label for row in make_rows(found)]
     assert labels == ["fam (fam.alpha=0.1)", "fam (fam.alpha=0.2)", "fam (fresh_outputs=false, fam.alpha=0.1)"]
+
+
+def test_seeds_from_before_an_option_existed_share_a_row_with_newer_ones(tmp_path):
+    old, new = {"memory.budget": 10**8}, {"memory.budget": 10**8, "memory.frame_bytes": 0, "memory.selection": "even"}
+    for seed, settings in enumerate([old, new, new | {"memory.frame_bytes": 384}]):
+        write_run(tmp_path / str(seed), "distill", seed, [[0, 0], [0, 0]], [0, 0], settings=settings)
+    find_in_folders([tmp_path], found := Found())
+    assert {row.label: len(row.trials) for row in make_rows(found)} == {
+        "distill (memory.frame_bytes=0)": 2,
+        "distill (memory.frame_bytes=384)": 1,
+    }

@@ -142,6 +142,22 @@ def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, 
     assert not (tmp_path / "refused").exists()
 
 
+def test_another_last_step_needs_no_new_training(tmp_path):
+    words = ["tasks=[starpilot,bossfight,bigfish]", "memory.budget=8kB", "memory.frame_bytes=200"]
+    whole = train(tmp_path / "whole", *words, "method=fmal_plus")
+    train(tmp_path / "source", *words, "method=distill+lm")
+    # Its own memory has given up states to the last task, so even the same method must record again.
+    for source in ("source", "whole"):
+        out = tmp_path / f"after {source}"
+        continued = train(out, *words, "method=fmal_plus", f"continue_from={tmp_path / source}")
+        assert continued["evaluations"] == whole["evaluations"]
+        assert weights(out / "policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
+    assert continued["seconds"]["training"] == whole["seconds"]["training"]
+    for word in ("distill.alpha=1", "memory.budget=9kB", "fresh_outputs=false"):
+        with pytest.raises(SystemExit, match=f"differs in {word.partition('=')[0]}"):
+            train(tmp_path / "refused", *words, "method=fmal_plus", word, f"continue_from={tmp_path / 'source'}")
+
+
 def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp_path):
     words = ["eval.every=512", "steps_per_task=1024", "shift_levels=true"]
     train(tmp_path / "one", *words, "tasks=starpilot")

@@ -1,0 +1,66 @@
+import io
+
+import pytest
+import torch
+from PIL import Image
+from tensordict import TensorDict
+from toys import SHAPE, ClockEnv, make_actor, random_states
+
+from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory
+from fmal_torchrl.envs import make_procgen
+from fmal_torchrl.memory.compression import compress_frames, decompress_frames
+
+
+def error(frames, frame_bytes):
+    compressed = compress_frames(TensorDict(pixels=frames, batch_size=[len(frames)]), frame_bytes)
+    assert compressed.bytes() == len(frames) * frame_bytes
+    return (decompress_frames(compressed)["pixels"].float() - frames).square().mean().sqrt()
+
+
+def test_procgen_frames_come_back_closer_with_more_bytes():
+    frames = make_procgen("ninja", num_envs=6).reset()["pixels"]
+    coarse, middling, fine = (error(frames, frame_bytes) for frame_bytes in (100, 384, 2000))
+    assert fine < middling < coarse < frames.float().std(0).mean()
+    assert middling < frames.float().std() / 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_frame_fits_and_keeps_its_shape(seed):
+    torch.manual_seed(seed)
+    height, width = torch.randint(1, 200, (2,)).tolist()
+    noise = 255 * torch.randint(2, (2, 3, height, width), dtype=torch.uint8)
+    assert error(noise, 100) < 255
+
+
+def test_a_code_is_a_webp_file_after_its_size():
+    frames = torch.zeros(1, 3, 20, 30, dtype=torch.uint8).index_fill(1, torch.tensor([0]), 200)
+    code = compress_frames(TensorDict(pixels=frames, batch_size=[1]), 200)["webp", "pixels"][0]
+    image = Image.open(io.BytesIO(code[4:].numpy().tobytes()))
+    assert image.size == (30, 20)
+    assert image.getpixel((5, 5)) == pytest.approx((200, 0, 0), abs=3)
+
+
+def test_a_compressed_memory_serves_every_loss_and_reopens(tmp_path):
+    actor, states, memory = make_actor(), random_states(6), TaskMemory(6, features=True, frame_bytes=120)
+    memory.add_task(actor, states, "a")
+    assert memory.nbytes == 6 * (120 + 2 * (8 * 6 + 4 + 5 * 8 * 6) + 8 + 8 + 2 * 3 * 4)
+    memory.save(tmp_path / "memory")
+    loaded = TaskMemory().load(tmp_path / "memory")
+    assert (loaded[:] == memory[:]).all()
+    assert loaded[2]["pixels"].shape == SHAPE
+    assert loaded["pixels"][2].equal(loaded[2]["pixels"])
+    assert (loaded["pixels"] / 255 - states["pixels"]).abs().mean() > 0.1  # Noise does not survive, ...
+    torch.testing.assert_close(loaded["logits"], actor(states)["logits"], atol=1e-3, rtol=1e-3)  # but its logits do.
+    assert FeatureAttentionLoss(actor)(loaded.sample(8))["fam_distance"] < 0.01
+    assert FeatureMatchingLoss(actor)(loaded.sample(8))["fm_distance"] < 0.01
+
+
+def test_what_cannot_be_compressed_is_refused():
+    with pytest.raises(ValueError, match="at least 100"):
+        TaskMemory(frame_bytes=10)
+    with pytest.raises(ValueError, match="Only colour frames"):
+        compress_frames(TensorDict(pixels=torch.zeros(1, 4, 8, 8, dtype=torch.uint8), batch_size=[1]), 200)
+    actor, memory = make_actor(), TaskMemory(4, maps=False)
+    memory.record(actor, ClockEnv([5]), "a", episodes=1)
+    with pytest.raises(KeyError, match="attention_map"):
+        FeatureAttentionLoss(actor)(memory[:])
