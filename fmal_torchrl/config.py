@@ -100,12 +100,12 @@ class AdaptConfig:
 
 @dataclass
 class ConsolidateConfig:
+    teacher_share: float = option(0.35, "Most of the budget that compressed old networks may take.", high=0.9)
     states: int = option(8192, "States of the last task, played for this step and not kept.", low=1, high=65_536)
-    steps: int = option(1500, "AdamW steps.", low=1)
-    batch_size: int = option(32, "States of each task per step.", low=1)
+    steps: int = option(2500, "AdamW steps.", low=1)
+    batch_size: int = option(24, "States of each task per step; a teacher adds twice as many collages.", low=1)
     lr: float = option(3e-3, "First learning rate, which falls to zero along a cosine.", high=1)
-    dropout: float = option(0.3, "Share of the CNN's output that each state loses.", high=0.99)
-    weight_decay: float = option(0.3, "AdamW's weight decay.")
+    weight_decay: float = option(0.1, "AdamW's weight decay.")
 
 
 @dataclass

@@ -41,6 +41,10 @@ def convnet(outputs=ACTIONS):
     return nn.Sequential(ConvNet(3, num_cells=[6, 5], kernel_sizes=3), MLP(5 * 8 * 6, outputs, num_cells=[32]))
 
 
+def tiny_net():
+    return nn.Sequential(nn.Conv2d(3, 2, (3, 4), (3, 2)), nn.ReLU(), nn.Flatten(), nn.Linear(32, ACTIONS))
+
+
 def batch_norm_net():
     cnn = [nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
     return nn.Sequential(*cnn, nn.Flatten(), nn.Dropout(0.5), nn.Linear(100, 32), nn.ReLU(), nn.Linear(32, ACTIONS))

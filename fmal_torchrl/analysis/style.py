@@ -13,7 +13,7 @@ from fmal_torchrl.files import replacing
 # Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers. No set of this many
 # colours is enough alone, so markers differ too.
 TASK_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-MARKERS = "os^Dv<>PX*phHd"
+MARKERS = "os^Dv<>PX*phH"
 _METHOD_COLOURS = {
     "fmal": "#0072B2",
     "fam": "#88CCEE",
@@ -28,9 +28,8 @@ _METHOD_COLOURS = {
     "online_ewc": "#AA4499",
     "specialists": "#000000",
     "fmal_plus": "#D55E00",
-    "consolidate": "#DDCC77",
 }
-_OTHER_COLOURS = ("#EE3377", "#663333", "#225555", "#33BBEE")
+_OTHER_COLOURS = ("#EE3377", "#663333", "#225555", "#DDCC77")
 _SETTINGS = {
     "font.size": 9,
     "axes.titlesize": 9,

@@ -1,5 +1,6 @@
 """The replay buffer of finished tasks."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any, NoReturn
@@ -7,16 +8,17 @@ from typing import Any, NoReturn
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer, TensorStorage
 from torchrl.envs import EnvBase
 
-from fmal_torchrl.checks import choice, whole_number
+from fmal_torchrl.checks import choice, real_number, whole_number
 from fmal_torchrl.files import read_tensors, write_tensors
 from fmal_torchrl.frames import channels_last, pack_frames, take_rows
 from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
 from fmal_torchrl.memory.coverage import candidates_for, covering_states
 from fmal_torchrl.memory.recording import annotate, draw_states
+from fmal_torchrl.memory.teachers import FITTED_STATES, make_teacher, shrink_teacher
 from fmal_torchrl.objectives.actor import actor_attention, find_logits_key, require_keys
 from fmal_torchrl.objectives.attention import direction
 from fmal_torchrl.objectives.features import layer_name
@@ -41,6 +43,8 @@ class TaskMemory(TensorDictReplayBuffer):
         maps: keep ``attention_map``, which only :class:`FeatureAttentionLoss` reads.
         frame_bytes: if not 0, keep each colour frame as a lossy WebP of this size, and maps and logits in float16.
         selection: ``"even"``, or ``"coverage"`` for the states of a larger even draw that stand best for the rest.
+        teacher_share: up to this share of a task's bytes holds a compressed copy of its network in place of states,
+            for :func:`consolidate_policy`.
         seed: decides the actions played in recording, the states kept and the samples drawn.
     """
 
@@ -53,6 +57,7 @@ class TaskMemory(TensorDictReplayBuffer):
         maps: bool = True,
         frame_bytes: int = 0,
         selection: str = "even",
+        teacher_share: float = 0.0,
         seed: int = 0,
     ) -> None:
         if per_task is not None and total is not None:
@@ -66,6 +71,8 @@ class TaskMemory(TensorDictReplayBuffer):
         self.features, self.maps = features, maps
         self.frame_bytes = checked_frame_bytes("frame_bytes", frame_bytes)
         self.selection = choice("selection", selection, SELECTIONS)
+        self.teacher_share = real_number("teacher_share", teacher_share, 0, 0.9)
+        self.teachers: dict[TaskName, Tensor] = {}
         self.layer: str | None = None
         self._rows = TensorDict(batch_size=[0])
         self._sizes: dict[TaskName, int] = {}
@@ -83,8 +90,8 @@ class TaskMemory(TensorDictReplayBuffer):
 
     @property
     def nbytes(self) -> int:
-        """The size of all stored rows."""
-        return sum(values.nbytes for values in self._rows.values(True, True))
+        """The size of all stored rows and teachers."""
+        return sum(values.nbytes for values in (*self._rows.values(True, True), *self.teachers.values()))
 
     def record(
         self,
@@ -116,8 +123,9 @@ class TaskMemory(TensorDictReplayBuffer):
             actor_attention(policy, blank, torch.zeros(1, dtype=torch.long), find_logits_key(policy), layer)
             compress_frames(pack_frames(blank.select(*policy.in_keys)), self.frame_bytes)
             drawn = candidates_for(share) if self.selection == "coverage" else share
-            states = covering_states(policy, draw_states(policy, env, drawn, episodes), share)
-        self.add_task(policy, states, task, layer=layer)
+            played = draw_states(policy, env, max(drawn, FITTED_STATES if self.teacher_share else 0), episodes)
+            states = covering_states(policy, played[:drawn], share)
+        self._store(policy, states, played, task, layer)
 
     def add_task(
         self,
@@ -138,15 +146,7 @@ class TaskMemory(TensorDictReplayBuffer):
         if not 0 < states.numel() <= share:
             raise ValueError(f"A task must have 1 to {share} states under this budget, not {states.numel()}.")
         states = states.select(*policy.in_keys, "action").reshape(-1).detach().cpu()
-        rows = self._rows_for(policy, states, layer)
-        kept = _split_by_task(self._rows, self._sizes)
-        if kept and _layout(rows) != _layout(self._rows.exclude("task")):
-            raise ValueError(
-                f"Task {task!r} gives rows {_layout(rows)}, but the memory holds {_layout(self._rows)}. "
-                "All tasks need the same observations, actions and network."
-            )
-        self._hold({name: part[:share] for name, part in (kept | {task: rows}).items()})
-        self.layer = layer
+        self._store(policy, states, states, task, layer)
 
     def sample(
         self,
@@ -186,11 +186,13 @@ class TaskMemory(TensorDictReplayBuffer):
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget all tasks."""
+        self.teachers = {}
         self._hold({})
 
     def state_dict(self) -> dict[str, Any]:
+        teachers = {f"_teacher/{self.tasks.index(task)}": teacher for task, teacher in self.teachers.items()}
         return {
-            "tensors": {**self._rows.flatten_keys("/"), "_generator": self._generator.get_state()},
+            "tensors": {**self._rows.flatten_keys("/"), **teachers, "_generator": self._generator.get_state()},
             "sizes": [[task, size] for task, size in self._sizes.items()],
             "per_task": self.per_task,
             "total": self.total,
@@ -198,6 +200,7 @@ class TaskMemory(TensorDictReplayBuffer):
             "maps": self.maps,
             "frame_bytes": self.frame_bytes,
             "selection": self.selection,
+            "teacher_share": self.teacher_share,
             "seed": self.seed,
             "layer": self.layer,
         }
@@ -205,6 +208,10 @@ class TaskMemory(TensorDictReplayBuffer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         tensors, sizes = dict(state_dict["tensors"]), dict(state_dict["sizes"])
         self._generator.set_state(tensors.pop("_generator"))
+        self.teacher_share = state_dict.get("teacher_share", 0.0)
+        self.teachers = {
+            task: tensors.pop(key) for at, task in enumerate(sizes) if (key := f"_teacher/{at}") in tensors
+        }
         rows = TensorDict(tensors, [sum(sizes.values())]).unflatten_keys("/")
         self._hold(_split_by_task(rows, sizes))
         self.per_task, self.total = state_dict["per_task"], state_dict["total"]
@@ -230,6 +237,30 @@ class TaskMemory(TensorDictReplayBuffer):
         raise TypeError("A TaskMemory takes whole tasks, so that none is overwritten: use record() or add_task().")
 
     add = extend
+
+    def _store(
+        self,
+        policy: TensorDictModuleBase,
+        states: TensorDictBase,
+        played: TensorDictBase,
+        task: TaskName,
+        layer: str | None,
+    ) -> None:
+        rows, share = self._rows_for(policy, states, layer), self._share_with(task)
+        kept = _split_by_task(self._rows, self._sizes)
+        if kept and _layout(rows) != _layout(self._rows.exclude("task")):
+            raise ValueError(
+                f"Task {task!r} gives rows {_layout(rows)}, but the memory holds {_layout(self._rows)}. "
+                "All tasks need the same observations, actions and network."
+            )
+        row_bytes = rows[:1].bytes() + torch.long.itemsize  # With the task's index.
+        room = int(self.teacher_share * share) * row_bytes
+        teachers = {name: shrink_teacher(teacher, room) for name, teacher in self.teachers.items()}
+        teachers[task] = make_teacher(policy, played, room) if room else None
+        self.teachers = {name: teacher for name, teacher in teachers.items() if teacher is not None}
+        displaced = {name: math.ceil(len(teacher) / row_bytes) for name, teacher in self.teachers.items()}
+        self._hold({name: part[: share - displaced.get(name, 0)] for name, part in (kept | {task: rows}).items()})
+        self.layer = layer
 
     def _rows_for(self, policy: TensorDictModuleBase, states: TensorDictBase, layer: str | None) -> TensorDictBase:
         rows = annotate(policy, states, layer, features=self.features)

@@ -45,6 +45,7 @@ class Method:
         stores_states: it reads ``run.memory``.
         stores_features: the rows of ``run.memory`` need ``features``.
         stores_maps: they need ``attention_map``. Rows with exact frames have it anyway, for the analyses.
+        stores_teachers: ``run.memory`` gives up ``consolidate.teacher_share`` of its bytes to teachers.
         has_own_store: it keeps something else that grows to fill ``run.budget``.
         plain_first_task: it learns the first task as PPO does, and so can start from another method's.
     """
@@ -54,6 +55,7 @@ class Method:
     stores_states: ClassVar[bool] = False
     stores_features: ClassVar[bool] = False
     stores_maps: ClassVar[bool] = True
+    stores_teachers: ClassVar[bool] = False
     has_own_store: ClassVar[bool] = False
     plain_first_task: ClassVar[bool] = False
 

@@ -44,6 +44,7 @@ class Combination:
                 f"not {config.memory.budget:,}."
             )
         total = max(share // state_bytes, 1)
+        rows["teacher_share"] = teacher_share(config, kinds)
         self.memory = TaskMemory(total=total, selection=config.memory.selection, seed=config.seed, **rows)
         self._run = Run(config, agent, actor, tasks, self.memory, share)
         self.parts = {name: kind(self._run) for name, kind in classes.items()}
@@ -92,16 +93,16 @@ class Combination:
         """The name, deciding settings and bytes of this method, or of the one that its training alone amounts to."""
         parts = {name: part for name, part in self.parts.items() if adapted or name not in FINISHING}
         kinds = [type(part) for part in parts.values()]
-        name = name_of(parts)
+        name, replays = name_of(parts), any(kind.stores_states for kind in kinds)
         # On their own, the other parts might have had a larger store, or have delivered a changed policy.
         changes_policy = concludes(kinds) or any(kind.deliver is not Method.deliver for kind in kinds)
-        if not adapted and (changes_policy or _count_stores(kinds) not in (0, self.stores)):
+        less_room = _count_stores(kinds) not in (0, self.stores) or (replays and self.memory.teacher_share)
+        if not adapted and (changes_policy or less_room):
             name = f"{name_of(self.parts)} unadapted"
         return {
             "method": name,
             "settings": deciding_settings(self._run.config, kinds),
-            "memory_bytes": sum(part.nbytes for part in parts.values())
-            + self.memory.nbytes * any(kind.stores_states for kind in kinds),
+            "memory_bytes": sum(part.nbytes for part in parts.values()) + self.memory.nbytes * replays,
         }
 
 
@@ -113,6 +114,10 @@ def deciding_settings(config: RunConfig, kinds: Iterable[type[Method]]) -> dict[
         read |= _RECORDING if kind.stores_states else set()
         read |= {"memory.budget"} if kind.has_own_store else set()
     return {key: value for key, value in flatten(config).items() if {key, key.partition(".")[0]} & read}
+
+
+def teacher_share(config: RunConfig, kinds: Iterable[type[Method]]) -> float:
+    return config.consolidate.teacher_share if any(kind.stores_teachers for kind in kinds) else 0.0
 
 
 def concludes(kinds: Iterable[type[Method]]) -> bool:

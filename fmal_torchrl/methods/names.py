@@ -22,17 +22,12 @@ PARTS: dict[str, type[Method]] = {
     "clear": CLEAR,
     "ewc": EWC,
     "online_ewc": OnlineEWC,
-    "consolidate": Consolidation,
+    "fmal_plus": Consolidation,
     "lm": LogitMatching,
     "specialists": Specialists,
 }
-ALIASES: dict[str, tuple[str, ...]] = {
-    "fmal_plus": ("distill", "consolidate"),
-    "fmal": ("fam", "lm"),
-    "finetune": (),
-    "fm_lm": ("fm", "lm"),
-}
-FINISHING = ("consolidate", "lm")  # These act only once all training is over.
+ALIASES: dict[str, tuple[str, ...]] = {"fmal": ("fam", "lm"), "finetune": (), "fm_lm": ("fm", "lm")}
+FINISHING = ("fmal_plus", "lm")  # These act only once all training is over.
 METHODS = (*ALIASES, *PARTS)
 
 

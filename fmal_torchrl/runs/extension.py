@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fmal_torchrl.config import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.files import replacing
-from fmal_torchrl.methods.combination import concludes
+from fmal_torchrl.methods.combination import concludes, teacher_share
 from fmal_torchrl.methods.names import FINISHING, find_parts
 from fmal_torchrl.methods.rehearsal import Rehearsal
 from fmal_torchrl.models.policy_file import stage_file
@@ -78,7 +78,8 @@ def _without_effect_on_training(stored: RunConfig, config: RunConfig) -> set[str
     old, new = ({n: kind for n, kind in find_parts(c.method).items() if n not in FINISHING} for c in (stored, config))
     if len(plan_sequence(stored)) == 1 and all(kind.plain_first_task for kind in (*old.values(), *new.values())):
         return {"method", "fresh_outputs", *METHOD_SECTIONS}
-    if old == new and all(issubclass(kind, Rehearsal) for kind in new.values()):
+    same_room = len({teacher_share(each, find_parts(each.method).values()) for each in (stored, config)}) == 1
+    if old == new and (same_room or not new) and all(issubclass(kind, Rehearsal) for kind in new.values()):
         return {"method", *METHOD_SECTIONS} - {section for kind in new.values() for section in kind.reads}
     return set()
 

@@ -1,19 +1,20 @@
 """Distilling all tasks into the whole network: the last step of ``fmal_plus``."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import nn
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from fmal_torchrl.checks import real_number, whole_number
+from fmal_torchrl.episodes import fixed_weights
 from fmal_torchrl.frames import SCALE_KEY, channels_last, take_rows
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory, TaskName
+from fmal_torchrl.memory.teachers import restore_teacher
+from fmal_torchrl.objectives.actor import actor_logits, device_of, find_logits_key
 from fmal_torchrl.objectives.distillation import DistillationLoss
 from fmal_torchrl.seeding import derive_seed, private_random_stream
 
@@ -26,11 +27,10 @@ def consolidate_policy(
     *,
     states: int = 8192,
     episodes: int = 128,
-    steps: int = 1500,
-    batch_size: int = 32,
+    steps: int = 2500,
+    batch_size: int = 24,
     lr: float = 3e-3,
-    dropout: float = 0.3,
-    weight_decay: float = 0.3,
+    weight_decay: float = 0.1,
 ) -> TensorDictModuleBase:
     """A copy of ``actor`` whose every layer is fitted to the stored policies and to its own on the current task.
 
@@ -39,58 +39,73 @@ def consolidate_policy(
 
     Args:
         actor: the trained actor.
-        memory: the states and logits of the old tasks. Any of ``task`` are left out.
+        memory: the states, logits and any teachers of the old tasks. Those of ``task`` are left out.
         env: the environment of the task just trained.
         task: that task's name.
         states: the number of states played in ``env``. They are not kept.
         episodes: the least number of episodes to draw them from.
         steps: the number of AdamW steps.
-        batch_size: the number of states of each task per step.
+        batch_size: the number of states of each task per step. A task with a teacher adds twice as many collages.
         lr: the first learning rate, which falls to zero along a cosine.
-        dropout: the share of the widest dense layer's inputs that each state loses.
         weight_decay: AdamW's.
     """
     states, episodes = whole_number("states", states), whole_number("episodes", episodes)
     steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
-    dropout = real_number("dropout", dropout, 0, 0.99)
     student = copy.deepcopy(actor)
     loss, weights = DistillationLoss(student), [each for each in student.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(
         weights, lr=real_number("lr", lr), weight_decay=real_number("weight_decay", weight_decay), fused=True
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    old_tasks = sum(name != task for name in memory.tasks)
+    old_tasks = [name for name in memory.tasks if name != task]
     if not old_tasks:
         return student
-    read = (*actor.in_keys, SCALE_KEY, "logits")
+    teachers = [
+        restore_teacher(memory.teachers[name], actor) if name in memory.teachers else None for name in old_tasks
+    ]
+    read, logits_key = (*actor.in_keys, SCALE_KEY, "logits"), find_logits_key(actor)
     with private_random_stream(derive_seed(memory.seed, "consolidate")):
-        current = annotate(actor, draw_states(actor, env, states, episodes), memory.layer).apply(channels_last)
+        current = annotate(actor, draw_states(actor, env, states, episodes), memory.layer)
+        current = current.select(*read, strict=False).apply(channels_last)
 
         def draw() -> TensorDictBase:
-            old = memory.sample(old_tasks * batch_size, exclude=task, generator=torch.default_generator)
-            new = take_rows(current, torch.randint(len(current), (batch_size,)))
-            return TensorDict.cat([rows.select(*read, strict=False) for rows in (old, new)])
+            parts = [take_rows(current, torch.randint(len(current), (batch_size,)))]
+            old = memory.sample(2 * batch_size * len(old_tasks), exclude=task, generator=torch.default_generator)
+            old = take_rows(old.select(*read, strict=False), old["task"].argsort(stable=True))
+            for rows, teacher in zip(old.split(2 * batch_size), teachers, strict=True):
+                parts.append(rows[:batch_size])
+                if teacher is not None:
+                    collages = rows.apply(_collages)
+                    with fixed_weights(device_of(teacher)):
+                        parts.append(
+                            collages.set("logits", actor_logits(teacher, collages, logits_key).to(rows["logits"]))
+                        )
+            return TensorDict.cat(parts)
 
-        with torch.enable_grad(), _dropping_features(student, dropout):
+        with torch.enable_grad():
             for _ in range(steps):
-                optimizer.zero_grad()
                 loss(draw())["loss_distill"].backward()
                 optimizer.step()
+                optimizer.zero_grad()
                 schedule.step()
-    optimizer.zero_grad()
     if not all(each.isfinite().all() for each in weights):
         raise FloatingPointError("Consolidation diverged. Lower its learning rate.")
     return student
 
 
-@contextmanager
-def _dropping_features(actor: nn.Module, share: float) -> Iterator[None]:
-    """A network memorises a few hundred states, and dropout makes it fit their neighbours too."""
-    dense = sorted((each for each in actor.modules() if isinstance(each, nn.Linear)), key=lambda each: each.in_features)
-    hooks = [
-        widest.register_forward_pre_hook(lambda _, inputs: nn.functional.dropout(inputs[0], share))
-        for widest in dense[-1:]
-    ]
-    yield
-    for hook in hooks:
-        hook.remove()
+def _collages(values: Tensor) -> Tensor:
+    """Each image ``[C, H, W]`` with a patch of the one before it, moved by up to a pixel. Others are kept."""
+    if values.ndim != 4:
+        return values
+    patch = [slice(None)] * 2
+    for length in values.shape[2:]:
+        size = int(torch.randint(length // 4, 3 * length // 4 + 1, ()))
+        start = int(torch.randint(length - size + 1, ()))
+        patch.append(slice(start, start + size))
+    collages = values.clone()
+    collages[tuple(patch)] = values[tuple(patch)].roll(1, 0)
+    for axis in (2, 3):
+        shift = int(torch.randint(-1, 2, ()))
+        length = values.shape[axis] - abs(shift)
+        collages.narrow(axis, max(shift, 0), length).copy_(collages.narrow(axis, max(-shift, 0), length).clone())
+    return collages

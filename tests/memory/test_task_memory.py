@@ -6,11 +6,13 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl.data import TensorDictReplayBuffer
-from toys import ClockEnv, FunctionalNet, filled_memory, level_and_time, make_actor, random_states
+from toys import ClockEnv, FunctionalNet, filled_memory, level_and_time, make_actor, random_states, tiny_net
 
 from fmal_torchrl import FeatureAttentionLoss, TaskMemory
 from fmal_torchrl.files import write_tensors
 from fmal_torchrl.frames import pack_frames, unpack_frames
+from fmal_torchrl.memory.teachers import restore_teacher
+from fmal_torchrl.objectives.actor import actor_logits
 
 
 def test_rows_and_bytes():
@@ -152,7 +154,9 @@ def test_format_2_opens():
     assert (memory.sizes, memory.frame_bytes, memory.selection) == ({"first": 3, 2: 2}, 128, "coverage")
     # Its frames are of one grey each: 0, 40 and 80 for the first task, then 0 and 40.
     assert memory["pixels"].float().mean((1, 2, 3)).tolist() == pytest.approx([0, 40, 80, 0, 40], abs=2)
-    assert memory.sample(4)["attention_map"].shape == (4, 8, 6)
+    assert memory.sample(4)["attention_map"].shape == (4, 4, 4)
+    teacher = restore_teacher(memory.teachers[2], make_actor(tiny_net()))
+    torch.testing.assert_close(actor_logits(teacher, memory[3:], "logits"), memory[3:]["logits"], atol=0.03, rtol=0)
 
 
 def test_coverage_keeps_one_state_of_each_kind_however_rare():

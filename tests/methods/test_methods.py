@@ -14,8 +14,8 @@ CNN = 4 * (16 * 49 + 32 * 145 + 32 * 289)
 ACTOR = CNN + 4 * (256 * 2049 + 15 * 257)
 # Each method's terms, its bytes under a budget of 1MB (10MB with EWC), and the method of its training alone.
 EXPECTED = {
-    "fmal_plus": ({"distill"}, 78 * STATE, "distill"),
-    "consolidate": (set(), 78 * STATE, "finetune"),
+    "fmal_plus": (set(), pytest.approx(78 * STATE, abs=2 * STATE), "finetune"),  # Teachers displace whole rows.
+    "fam+fmal_plus": ({"fam"}, pytest.approx(78 * STATE, abs=2 * STATE), "fam+fmal_plus unadapted"),
     "fmal": ({"fam"}, 78 * STATE, "fam"),
     "finetune": (set(), 0, None),
     "fam": ({"fam"}, 78 * STATE, None),
@@ -34,7 +34,9 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("method", [*METHODS, "fmal+ewc", "clear+lm", OWN], ids=lambda text: text[-11:])
+@pytest.mark.parametrize(
+    "method", [*METHODS, "fam+fmal_plus", "fmal+ewc", "clear+lm", OWN], ids=lambda text: text[-11:]
+)
 def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, store):
     terms, kept, unadapted = EXPECTED[method]
     results = train(tmp_path, f"method={method}", *["memory.budget=10MB"] * ("ewc" in method))
@@ -44,13 +46,14 @@ def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, s
     }
     assert active == terms | {"objective", "critic", "entropy"}
     assert results["memory_bytes"] == metrics["memory_bytes"] == kept
+    assert results["memory_bytes"] <= results["config"]["memory"]["budget"] or method == "specialists"
     assert (results["unadapted"] or {}).get("method") == unadapted
     assert unadapted or results["final"] == results["returns"][-1]
 
 
 @pytest.mark.parametrize(
     ("method", "row"),
-    [("fmal_plus", 200 + 30 + 16), ("fmal", 200 + 30 + 16 + 128), ("fm", 200 + 30 + 16 + 4096), ("clear", 21 * 277)],
+    [("distill", 200 + 30 + 16), ("fmal", 200 + 30 + 16 + 128), ("fm", 200 + 30 + 16 + 4096), ("clear", 21 * 277)],
 )
 def test_with_compressed_frames_a_method_keeps_only_what_it_reads(method, row, tmp_path):
     words = [f"method={method}", "memory.frame_bytes=200", "memory.budget=20kB", "memory.selection=coverage"]

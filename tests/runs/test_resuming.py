@@ -143,9 +143,9 @@ def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, 
 
 
 def test_another_last_step_needs_no_new_training(tmp_path):
-    words = ["tasks=[starpilot,bossfight,bigfish]", "memory.budget=8kB", "memory.frame_bytes=200"]
+    words = ["tasks=[starpilot,bossfight,bigfish]", "memory.budget=400kB"]
     whole = train(tmp_path / "whole", *words, "method=fmal_plus")
-    train(tmp_path / "source", *words, "method=distill+lm")
+    train(tmp_path / "source", *words, "method=lm", "memory.budget=50kB")
     # Its own memory has given up states to the last task, so even the same method must record again.
     for source in ("source", "whole"):
         out = tmp_path / f"after {source}"
@@ -153,9 +153,15 @@ def test_another_last_step_needs_no_new_training(tmp_path):
         assert continued["evaluations"] == whole["evaluations"]
         assert weights(out / "policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     assert continued["seconds"]["training"] == whole["seconds"]["training"]
-    for word in ("distill.alpha=1", "memory.budget=9kB", "fresh_outputs=false"):
+    assert TaskMemory().load(out).teachers.keys() == set(whole["tasks"])
+
+
+def test_what_would_have_changed_the_training_cannot_continue_it(tmp_path):
+    train(tmp_path / "source", "method=distill")
+    for word in ("distill.alpha=1", "memory.budget=2MB", "fresh_outputs=false", "method=distill+fmal_plus"):
         with pytest.raises(SystemExit, match=f"differs in {word.partition('=')[0]}"):
-            train(tmp_path / "refused", *words, "method=fmal_plus", word, f"continue_from={tmp_path / 'source'}")
+            train(tmp_path / "refused", "method=distill+lm", word, f"continue_from={tmp_path / 'source'}")
+    train(tmp_path / "source", "method=distill", "fam.alpha=1")  # An option that it does not read is no difference.
 
 
 def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp_path):

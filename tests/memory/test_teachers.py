@@ -1,0 +1,60 @@
+import pytest
+import torch
+from toys import NETWORKS, ClockEnv, FunctionalNet, make_actor, perturb, random_states
+
+from fmal_torchrl import TaskMemory
+from fmal_torchrl.envs import make_procgen
+from fmal_torchrl.memory.recording import draw_states
+from fmal_torchrl.memory.teachers import make_teacher, restore_teacher, shrink_teacher
+from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.objectives.actor import actor_logits
+
+
+def error(teacher, actor, states):
+    """As a share of how much the logits vary between states."""
+    with torch.no_grad():
+        true, taught = (actor_logits(each, states, "logits") for each in (actor, restore_teacher(teacher, actor)))
+    return (taught - true).square().mean() / true.var(0).mean()
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_a_teacher_acts_as_its_network_on_new_states(network):
+    actor, states = make_actor(network()), random_states(300)
+    teacher = make_teacher(actor, states, 10**6)
+    assert error(teacher, actor, random_states(300)) < 0.25
+    perturb(other := make_actor(network()))
+    assert all(map(torch.equal, *(restore_teacher(teacher, each).parameters() for each in (actor, other))))
+
+
+@pytest.mark.parametrize("network", ["small", "impala"])
+def test_a_smaller_teacher_is_rougher_and_one_too_small_is_dropped(network, short_episodes):
+    actor = Agent(network).actor()
+    states = draw_states(actor, make_procgen("starpilot", num_envs=16), 128, 16)
+    whole = make_teacher(actor, states, 10**7)
+    assert len(whole) < sum(each.nbytes for each in actor.parameters()) / 7
+    rough = shrink_teacher(whole, room := len(whole) // (8 if network == "small" else 3))
+    assert 0.9 * room < len(rough) <= room
+    assert rough.equal(make_teacher(actor, states, room))
+    assert error(whole, actor, states) < error(rough, actor, states) < 1
+    assert shrink_teacher(rough, 5000) is None
+
+
+def test_teachers_take_the_place_of_states(tmp_path):
+    actor, plain, taught = make_actor(), TaskMemory(total=80), TaskMemory(total=80, teacher_share=0.5)
+    counts = []
+    for task in range(12):
+        for memory in (plain, taught):
+            memory.add_task(actor, random_states(80 // (task + 1)), task)
+        assert (0.85 if task < 3 else 0.5) * plain.nbytes < taught.nbytes <= plain.nbytes
+        counts.append(len(taught.teachers))
+        if task == 1:
+            taught.save(tmp_path / "memory")
+            assert TaskMemory().load(tmp_path / "memory").teachers[1].equal(taught.teachers[1])
+    assert (counts[:3], counts[-1]) == ([1, 2, 3], 0)
+
+
+def test_a_teacher_of_another_network_is_refused():
+    memory = TaskMemory(40, teacher_share=0.5)
+    memory.record(make_actor(), ClockEnv([60] * 40), "a", episodes=1)
+    with pytest.raises(ValueError, match="other layers"):
+        restore_teacher(memory.teachers["a"], make_actor(FunctionalNet()))
