@@ -39,16 +39,15 @@ def main() -> None:
         train(f"{common} method=finetune tasks=[starpilot] out={first}".split())
         for sweep in sweeps:
             train(f"{common} continue_from={first} out=runs/{part} {sweep}".split())
-            keep_results(Path("runs", part), RESULTS / part)
+            for path in Path("runs", part).rglob("results.json"):
+                keep_result(path, RESULTS / path.relative_to("runs"))
 
 
-def keep_results(source: Path, destination: Path) -> None:
-    for path in source.rglob("results.json"):
-        results = json.loads(path.read_text())
-        results["config"] |= {"out": "", "continue_from": "", "parent_run": ""}
-        copy = destination / path.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(json.dumps(results | {"mlflow_run_id": ""}, separators=(",", ":")) + "\n")
+def keep_result(source: Path, copy: Path) -> None:
+    results = json.loads(source.read_text())
+    results["config"] |= {"out": "", "continue_from": "", "parent_run": ""}
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_text(json.dumps(results | {"mlflow_run_id": ""}, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,162 @@
+"""Print the tables of docs/study.md from the stored results, and draw its figures.
+
+python benchmarks/study_report.py [--results FOLDER] [--figures FOLDER]
+"""
+
+import argparse
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+from demo_study import RESULTS
+from matplotlib.ticker import EngFormatter, NullLocator
+from scipy import stats
+from study_plan import BEST_BASELINE, BUDGET_SEEDS, EWC_BUDGET, PARTS, TRIALS, Run
+
+from fmal_torchrl.analysis.style import drawing, method_style
+from fmal_torchrl.report.figures import save_scores
+from fmal_torchrl.report.scores import METRICS, score, specialist_gain
+from fmal_torchrl.report.selection import Found, Row, make_rows
+from fmal_torchrl.report.tables import Estimate, Table
+
+COLUMNS = ("specialist_score", "worst_task", "plasticity", "megabytes", "minutes")
+COMPARISONS = [
+    ("fmal", "lm"),
+    ("fmal", "fm_lm"),
+    ("fam", "fm"),
+    ("der", "fmal"),
+    ("fmal_plus", "fmal"),
+    ("fmal_plus", "distill"),
+    ("fmal_plus", "der"),
+    ("fmal_plus", "lm"),
+    ("fam+fmal_plus", "fmal_plus"),
+    ("fmal_plus", "fmal_plus consolidate.teacher_share=0"),
+    ("fmal_plus", "fmal_plus memory.selection=even"),
+    ("fmal_plus", "fmal_plus memory.frame_bytes=0"),
+]
+
+
+class Scores:
+    """The rows of some runs by label, each with its metrics by seed. A run that adapts gives two rows."""
+
+    def __init__(self, runs: Iterable[Run], results: Path) -> None:
+        variants: dict[str, Found] = {}
+        for run in runs:
+            if (path := results / run.part / run.name / "results.json").exists():
+                variants.setdefault(run.method, Found()).read(run.name, path)
+        self.rows: dict[str, Row] = {}
+        for words, found in variants.items():
+            options = [word for word in words.split()[1:] if word != EWC_BUDGET]
+            for row in make_rows(found):
+                own = row.method == row.trials[0].results.method
+                row.label = " ".join([words.split()[0] if own else row.method, *options])
+                self.rows.setdefault(row.label, row)
+
+    def of(self, label: str, metric: str = "specialist_score") -> dict[int, float]:
+        gain = specialist_gain(list(self.rows.values()), "train")
+        return {trial.seed: score(trial, "train", gain)[metric] for trial in self.rows[label].trials}
+
+    def columns(self, labels: Iterable[str], metrics: Iterable[str]) -> dict[str, list[list[float]]]:
+        return {METRICS[key][0]: [list(self.of(label, key).values()) for label in labels] for key in metrics}
+
+    def ranked(self) -> list[str]:
+        return sorted(self.rows, key=lambda label: -np.mean(list(self.of(label).values())))
+
+    def table(self, labels: list[str]) -> Table:
+        table = Table.over_seeds("", "", [self.rows[label] for label in labels], self.columns(labels, COLUMNS))
+        for row in table.rows:
+            row[-2:] = [cell.value for cell in row[-2:]]
+        return table
+
+    def returns(self, labels: list[str]) -> Table:
+        rows = [self.rows[label] for label in labels]
+        tasks = enumerate(rows[0].trials[0].results.tasks)
+        columns = {task: [[trial.final.train[index] for trial in row.trials] for row in rows] for index, task in tasks}
+        return Table.over_seeds("", "", rows, columns)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--results", type=Path, default=RESULTS / "study")
+    parser.add_argument("--figures", type=Path, default=Path(__file__).parents[1] / "docs")
+    args = parser.parse_args()
+
+    def scores(*parts: str) -> Scores:
+        return Scores((run for part in parts for run in PARTS[part]()), args.results)
+
+    methods, everything = scores("main", "others"), scores("main", "others", "ablations", "budgets")
+    ablations = [label for run in PARTS["ablations"]() if (label := run.method) in everything.rows]
+    tables = {
+        "Tuning": tuning_table(scores("tuning")),
+        "Methods": methods.table(methods.ranked()),
+        "Returns": methods.returns(methods.ranked()),
+        "Differences": differences_table(everything),
+        "Ablations": everything.table(["fmal_plus", *dict.fromkeys(ablations)]),
+        "Budgets": budgets_table(curves := budget_curves(everything)),
+    }
+    if (levels := scores("levels")).rows:
+        tables["Levels"] = levels.table(levels.ranked())
+    if (impala := scores("impala")).rows:
+        tables["IMPALA"] = impala.returns(list(impala.rows))
+    for title, table in tables.items():
+        print(f"{title}\n\n{table.markdown()}".replace("\\_", "_"))
+    ranked = methods.ranked()
+    save_scores([methods.rows[label] for label in ranked], methods.columns(ranked, COLUMNS[:3]), args.figures / "study")
+    save_budgets(curves, args.figures / "budgets")
+    for name in ("study", "budgets"):
+        (args.figures / f"{name}.pdf").unlink()
+
+
+def tuning_table(scores: Scores) -> Table:
+    rows = []
+    for method, (option, values) in TRIALS.items():
+        name, *fixed = (word for word in method.split() if not word.startswith("memory.budget"))
+        labels = {value: " ".join([name, *fixed, f"{option}={value:g}"]) for value in values}
+        trials = {value: next(iter(scores.of(label).values())) for value, label in labels.items()}
+        rows.append([name, option, *(f"{value:g}: {score:.2f}" for value, score in trials.items())])
+    return Table("", "", ["Method", "Option", "", "", ""], rows)
+
+
+def differences_table(scores: Scores) -> Table:
+    """Two methods of a seed share its first task and its evaluation levels, so they are compared seed by seed."""
+    rows = []
+    for pair in (pair for pair in COMPARISONS if scores.rows.keys() >= set(pair)):
+        first, second = map(scores.of, pair)
+        gaps = np.array([first[seed] - second[seed] for seed in first.keys() & second.keys()])
+        interval = stats.ttest_1samp(gaps, 0).confidence_interval()
+        rows.append([" − ".join(pair), Estimate(gaps.mean(), *interval), f"{(gaps > 0).sum()} of {len(gaps)}"])  # noqa: RUF001
+    return Table("", "", ["Difference", "Specialist score", "Seeds above zero"], rows)
+
+
+def budget_curves(scores: Scores) -> dict[str, dict[int, Estimate]]:
+    """Per method, the score on the same seeds at each budget."""
+    curves: dict[str, dict[int, Estimate]] = {name: {} for name in ("fmal_plus", BEST_BASELINE, "fmal", "lm")}
+    for label, row in scores.rows.items():
+        if row.method in curves and all(word.startswith("memory.budget") for word in label.split()[1:]):
+            values = [value for seed, value in scores.of(label).items() if seed in BUDGET_SEEDS]
+            curves[row.method][row.trials[0].settings["memory.budget"]] = Estimate.over_seeds(values)
+    return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
+
+
+def budgets_table(curves: Mapping[str, Mapping[int, Estimate]]) -> Table:
+    budgets = sorted({budget for curve in curves.values() for budget in curve})
+    rows = [[name, *(curve.get(budget, "") for budget in budgets)] for name, curve in curves.items()]
+    return Table("", "", ["Method", *map(EngFormatter("B"), budgets)], rows)
+
+
+def save_budgets(curves: Mapping[str, Mapping[int, Estimate]], path: Path) -> None:
+    with drawing(path, 5, 3.2) as figure:
+        panel = figure.subplots()
+        for name, curve in curves.items():
+            values, lows, highs = np.array([(each.value, each.low, each.high) for each in curve.values()]).T
+            panel.plot(list(curve), values, label=name, **method_style(name))
+            panel.fill_between(list(curve), lows, highs, color=method_style(name)["color"], alpha=0.12, linewidth=0)
+        panel.axhline(1, color="0.6", linewidth=0.8)
+        panel.set(xscale="log", xlabel="memory budget", ylabel="specialist score", xticks=list(curves["lm"]))
+        panel.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())
+        panel.legend()
+        figure.suptitle("Means of three seeds, with 95% intervals")
+
+
+if __name__ == "__main__":
+    main()
