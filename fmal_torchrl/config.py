@@ -100,7 +100,7 @@ class AdaptConfig:
 
 @dataclass
 class ConsolidateConfig:
-    teacher_share: float = option(0.35, "Most of the budget that compressed old networks may take.", high=0.9)
+    teacher_share: float = option(0.5, "Most of the budget that compressed old networks may take.", high=0.9)
     states: int = option(8192, "States of the last task, played for this step and not kept.", low=1, high=65_536)
     steps: int = option(2500, "AdamW steps.", low=1)
     batch_size: int = option(24, "States of each task per step; a teacher adds twice as many collages.", low=1)

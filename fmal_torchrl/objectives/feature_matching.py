@@ -8,7 +8,7 @@ from torch import Tensor
 from fmal_torchrl.objectives.actor import actor_feature_maps
 from fmal_torchrl.objectives.map_loss import MapLoss
 
-DEFAULT_ALPHA = 0.001
+DEFAULT_ALPHA = 0.01
 
 
 class FeatureMatchingLoss(MapLoss):
