@@ -1,4 +1,4 @@
-"""Every method on `preset=demo`. Runs that have finished are kept, and one that was stopped resumes.
+"""The methods on `preset=demo`. Runs that have finished are kept, and one that was stopped resumes.
 
 python benchmarks/demo_study.py [--parts PART ...] [--jobs N]
 fmal-report benchmarks/results/demo --out report
@@ -14,16 +14,9 @@ RESULTS = Path(__file__).parent / "results"
 UNWATCHED = "eval.every=0 analysis.states=0 analysis.clip_steps=0"
 # Each part: the options of all its runs, and its sweeps. A run that adapts gives its unadapted row too.
 PARTS = {
-    "tuning": (
-        f"seed=100 {UNWATCHED}",
-        [
-            "method=distill distill.alpha=0.01,0.1,1",
-            "method=ewc ewc.alpha=1,10,100",
-            "method=der der.alpha=0.01,0.1,1",
-        ],
-    ),
+    "tuning": (f"seed=100 {UNWATCHED}", ["method=ewc ewc.alpha=1,10,100"]),
     "demo/main": ("seed=0,1,2", ["method=fmal,lm,specialists"]),
-    "demo/baselines": ("seed=0", ["method=clear continue_from=", "method=fm_lm,distill,der,ewc,online_ewc"]),
+    "demo/baselines": ("seed=0", ["method=clear continue_from=", "method=distill,der,ewc,online_ewc"]),
 }
 
 

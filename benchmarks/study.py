@@ -15,6 +15,11 @@ from pathlib import Path
 from demo_study import RESULTS, keep_result
 from study_plan import PARTS, Run
 
+from fmal_torchrl.cli.overrides import load_config
+from fmal_torchrl.config import RunConfig, from_dict
+from fmal_torchrl.runs.folder import differences
+from fmal_torchrl.training.results import Results
+
 UNWATCHED = "threads=1 eval.every=0 analysis.states=0 analysis.clip_steps=0 experiment=study"
 
 
@@ -22,9 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default all")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, with one thread each")
-    parser.add_argument("--results", type=Path, default=RESULTS / "study", help="name a new folder to rerun everything")
+    parser.add_argument("--results", type=Path, default=RESULTS / "study", help="use a new name to rerun everything")
     args = parser.parse_args()
-    wanted = [run for part in args.parts for run in PARTS[part]() if not stored(run, args.results).exists()]
+    wanted = [run for part in args.parts for run in PARTS[part]() if not is_stored(run, args.results)]
     carry_out(wanted, args.results, max(args.jobs, 1))
 
 
@@ -32,8 +37,21 @@ def stored(run: Run, results: Path) -> Path:
     return results / run.part / run.name / "results.json"
 
 
-def folder(run: Run) -> Path:
-    return Path("runs/study", run.part or re.sub(r"\W+", "_", f"first {run.protocol}").strip("_"), run.name)
+def is_stored(run: Run, results: Path) -> bool:
+    if not (path := stored(run, results)).exists():
+        return False
+    if changed := differences(from_dict(RunConfig, Results.load(path).config), load_config(options(run))):
+        sys.exit(f"{path} was run with other options: {', '.join(changed)}. Name a new folder with --results.")
+    return True
+
+
+def options(run: Run) -> list[str]:
+    return f"{run.protocol} seed={run.seed} method={run.method} {UNWATCHED}".split()
+
+
+def folder(run: Run, results: Path) -> Path:
+    part = run.part or re.sub(r"\W+", "_", f"first {run.protocol}").strip("_")
+    return Path("runs", results.resolve().name, part, run.name)
 
 
 def with_sources(run: Run) -> list[Run]:
@@ -42,23 +60,23 @@ def with_sources(run: Run) -> list[Run]:
 
 def carry_out(wanted: Sequence[Run], results: Path, jobs: int) -> None:
     waiting = list(dict.fromkeys(each for run in wanted for each in with_sources(run)))
-    finished = {run for run in waiting if run not in wanted and (folder(run) / "results.json").exists()}
+    finished = {run for run in waiting if run not in wanted and (folder(run, results) / "results.json").exists()}
     waiting = [run for run in waiting if run not in finished]
     running: dict[Run, subprocess.Popen[bytes]] = {}
     try:
         while (ready := [run for run in waiting if run.source is None or run.source in finished]) or running:
             for run in ready[: jobs - len(running)]:
                 waiting.remove(run)
-                running[run] = start(run)
+                running[run] = start(run, results)
             time.sleep(0.2)
             for run in [run for run, process in running.items() if process.poll() is not None]:
                 if running.pop(run).returncode:
-                    print(f"{run.name} failed: see {folder(run)}.log", flush=True)
+                    print(f"{run.name} failed: see {folder(run, results)}.log", flush=True)
                     continue
                 if run in wanted:
-                    keep_result(folder(run) / "results.json", stored(run, results))
+                    keep_result(folder(run, results) / "results.json", stored(run, results))
                 finished.add(run)
-                print(f"{time.strftime('%X')} finished {folder(run)}; {len(waiting)} are waiting", flush=True)
+                print(f"{time.strftime('%X')} finished {folder(run, results)}; {len(waiting)} are waiting", flush=True)
     finally:
         for process in running.values():
             process.terminate()
@@ -66,11 +84,11 @@ def carry_out(wanted: Sequence[Run], results: Path, jobs: int) -> None:
         sys.exit(f"{len(unfinished)} runs did not finish. Repeat the command to retry them.")
 
 
-def start(run: Run) -> subprocess.Popen[bytes]:
-    words = f"{run.protocol} seed={run.seed} method={run.method} {UNWATCHED} out={folder(run)}".split()
-    words += [f"continue_from={folder(run.source)}"] if run.source else []
-    folder(run).parent.mkdir(parents=True, exist_ok=True)
-    with Path(f"{folder(run)}.log").open("ab") as log:
+def start(run: Run, results: Path) -> subprocess.Popen[bytes]:
+    words = [*options(run), f"out={folder(run, results)}"]
+    words += [f"continue_from={folder(run.source, results)}"] if run.source else []
+    folder(run, results).parent.mkdir(parents=True, exist_ok=True)
+    with Path(f"{folder(run, results)}.log").open("ab") as log:
         command = [sys.executable, "-m", "fmal_torchrl.cli.train", *words]
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
 

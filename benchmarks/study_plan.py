@@ -7,8 +7,12 @@ TUNING_SEED, SEEDS, BUDGET_SEEDS = 100, range(5), range(3)
 TUNING = "preset=small tasks=[starpilot,dodgeball,bigfish]"
 BUDGETS = ("62.5kB", "1MB")  # On either side of the preset's 250 kB.
 BEST_BASELINE = "der"
+# Alone, logit matching does best at a higher rate than it does after the FAM loss, which sets the default.
+LM = "lm adapt.lr=0.01"
 # EWC keeps 4.3 MB a task whatever the budget, so it gets more than the others.
 EWC_BUDGET = "memory.budget=14MB"
+# Features take 32 times the bytes of a map. With these, feature matching has as many states as FMAL.
+FM_WITH_EQUAL_STATES = "fm_lm memory.budget=2030kB"
 # Each method, the coefficient to tune, and its three trials.
 TRIALS = {
     "lm": ("adapt.lr", (1e-4, 1e-3, 1e-2)),
@@ -60,14 +64,14 @@ def tuning() -> Iterator[Run]:
 
 def main() -> Iterator[Run]:
     for seed in SEEDS:
-        yield from (small("main", method, seed) for method in ("lm", "fmal", "der", "specialists"))
-        yield small("main", "lm", seed).then("main", "fmal_plus")
+        yield from (small("main", method, seed) for method in (LM, "fmal", "der", "specialists"))
+        yield small("main", LM, seed).then("main", "fmal_plus")
         yield from (small("main", method, seed) for method in ("fm_lm", "distill"))
 
 
 def others() -> Iterator[Run]:
     for seed in SEEDS:
-        yield from (small("main", method, seed) for method in ("fmal fresh_outputs=false", "lm fresh_outputs=false"))
+        yield from (small("main", method, seed) for method in ("fmal fresh_outputs=false", f"{LM} fresh_outputs=false"))
         yield from (small("main", f"{method} {EWC_BUDGET}", seed) for method in ("ewc", "online_ewc"))
         yield Run("main", "preset=small", seed, "clear")
 
@@ -75,32 +79,33 @@ def others() -> Iterator[Run]:
 def ablations() -> Iterator[Run]:
     for seed in BUDGET_SEEDS:
         yield small("ablations", "fam+fmal_plus", seed)
+        yield small("ablations", FM_WITH_EQUAL_STATES, seed)
         for option in ("consolidate.teacher_share=0", "memory.selection=even", "memory.frame_bytes=0"):
-            yield small("main", "lm", seed).then("ablations", f"fmal_plus {option}")
+            yield small("main", LM, seed).then("ablations", f"fmal_plus {option}")
 
 
 def budgets() -> Iterator[Run]:
     for seed in BUDGET_SEEDS:
         for option in (f"memory.budget={budget}" for budget in BUDGETS):
             yield from (small("budgets", f"{method} {option}", seed) for method in ("fmal", BEST_BASELINE))
-            for method in ("lm", "fmal_plus"):
-                yield small("main", "lm", seed).then("budgets", f"{method} {option}")
+            for method in (LM, "fmal_plus"):
+                yield small("main", LM, seed).then("budgets", f"{method} {option}")
 
 
-def confirmation(part: str, first: Run, protocol: str, *more: str) -> Iterator[Run]:
-    yield (fine_tuned := first.then(part, "lm", protocol))
+def confirmation(part: str, first: Run, protocol: str, lm: str, *more: str) -> Iterator[Run]:
+    yield (fine_tuned := first.then(part, lm, protocol))
     yield from (first.then(part, method, protocol) for method in ("fmal", BEST_BASELINE, *more))
     yield fine_tuned.then(part, "fmal_plus")
 
 
 def levels() -> Iterator[Run]:
     protocol = "preset=small_levels"
-    return confirmation("levels", first_task(protocol, "starpilot", 0), protocol, "specialists")
+    return confirmation("levels", first_task(protocol, "starpilot", 0), protocol, LM, "specialists")
 
 
 def impala() -> Iterator[Run]:
     protocol = "preset=paper steps_per_task=1e6"
-    return confirmation("impala", first_task(protocol, "starpilot", 0), f"{protocol} tasks=[starpilot,fruitbot]")
+    return confirmation("impala", first_task(protocol, "starpilot", 0), f"{protocol} tasks=[starpilot,fruitbot]", "lm")
 
 
 PARTS = {part.__name__: part for part in (tuning, main, others, ablations, budgets, levels, impala)}

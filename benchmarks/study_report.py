@@ -11,7 +11,7 @@ import numpy as np
 from demo_study import RESULTS
 from matplotlib.ticker import EngFormatter, NullLocator
 from scipy import stats
-from study_plan import BEST_BASELINE, BUDGET_SEEDS, EWC_BUDGET, PARTS, TRIALS, Run
+from study_plan import BEST_BASELINE, BUDGET_SEEDS, EWC_BUDGET, FM_WITH_EQUAL_STATES, LM, PARTS, TRIALS, Run
 
 from fmal_torchrl.analysis.style import drawing, method_style
 from fmal_torchrl.report.figures import save_scores
@@ -23,6 +23,7 @@ COLUMNS = ("specialist_score", "worst_task", "plasticity", "megabytes", "minutes
 COMPARISONS = [
     ("fmal", "lm"),
     ("fmal", "fm_lm"),
+    ("fmal", FM_WITH_EQUAL_STATES),
     ("fam", "fm"),
     ("der", "fmal"),
     ("fmal_plus", "fmal"),
@@ -47,6 +48,7 @@ class Scores:
         self.rows: dict[str, Row] = {}
         for words, found in variants.items():
             options = [word for word in words.split()[1:] if word != EWC_BUDGET]
+            options = options[1:] if words.startswith(LM) else options
             for row in make_rows(found):
                 own = row.method == row.trials[0].results.method
                 row.label = " ".join([words.split()[0] if own else row.method, *options])
@@ -85,13 +87,11 @@ def main() -> None:
         return Scores((run for part in parts for run in PARTS[part]()), args.results)
 
     methods, everything = scores("main", "others"), scores("main", "others", "ablations", "budgets")
-    ablations = [label for run in PARTS["ablations"]() if (label := run.method) in everything.rows]
     tables = {
         "Tuning": tuning_table(scores("tuning")),
         "Methods": methods.table(methods.ranked()),
         "Returns": methods.returns(methods.ranked()),
         "Differences": differences_table(everything),
-        "Ablations": everything.table(["fmal_plus", *dict.fromkeys(ablations)]),
         "Budgets": budgets_table(curves := budget_curves(everything)),
     }
     if (levels := scores("levels")).rows:

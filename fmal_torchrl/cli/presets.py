@@ -13,7 +13,6 @@ _SMALL = {
     "memory": {"budget": 250_000, "episodes": 128, "batch_size": 32, "frame_bytes": 384, "selection": "coverage"},
     # The budget holds a hundred of these unrolls, but only two dozen of the usual length.
     "clear": {"unroll": 4, "replay_ratio": 0.25},
-    "adapt": {"lr": 1e-2},
     "consolidate": {"states": 4096},
     "eval": {"every": 0},
 }

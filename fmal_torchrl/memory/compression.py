@@ -39,6 +39,7 @@ def compress_frames(states: TensorDictBase, frame_bytes: int) -> TensorDictBase:
         codes = b"".join(_encode(frame, frame_bytes) for frame in images.movedim(1, -1).cpu().numpy())
         compressed[CODE_KEY, key] = torch.frombuffer(bytearray(codes), dtype=torch.uint8).view(-1, frame_bytes)
         del compressed[key]
+    compressed.filter_empty_()  # A file keeps no empty group, so loaded rows would differ from new ones.
     return compressed
 
 

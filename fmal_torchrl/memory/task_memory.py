@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -258,6 +259,8 @@ class TaskMemory(TensorDictReplayBuffer):
         teachers = {name: shrink_teacher(teacher, room) for name, teacher in self.teachers.items()}
         teachers[task] = make_teacher(policy, played, room) if room else None
         self.teachers = {name: teacher for name, teacher in teachers.items() if teacher is not None}
+        if self.teacher_share and (untaught := [name for name in teachers if name not in self.teachers]):
+            warnings.warn(f"{room:,} bytes hold no teacher, so {untaught} will keep only states.", stacklevel=3)
         displaced = {name: math.ceil(len(teacher) / row_bytes) for name, teacher in self.teachers.items()}
         self._hold({name: part[: share - displaced.get(name, 0)] for name, part in (kept | {task: rows}).items()})
         self.layer = layer

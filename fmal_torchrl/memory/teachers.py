@@ -29,9 +29,9 @@ _CHUNK = 256
 
 def make_teacher(policy: TensorDictModuleBase, states: TensorDictBase, room: int) -> Tensor | None:
     """At most ``room`` bytes that act as ``policy`` does near ``states``, or None if that is too few."""
-    rounded, parts = copy.deepcopy(policy), {}
+    rounded, weights, parts = copy.deepcopy(policy), dict(policy.named_parameters()), {}
     for name, values in _tensors(rounded).items():
-        if values.ndim > 1 and values.is_floating_point():
+        if name in weights and values.ndim > 1 and values[0].numel() > 1:
             parts[f"codes/{name}"], parts[f"steps/{name}"] = _round(values, _STEP)
             values.copy_(parts[f"codes/{name}"] * parts[f"steps/{name}"])
         else:

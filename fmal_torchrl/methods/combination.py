@@ -99,9 +99,12 @@ class Combination:
         less_room = _count_stores(kinds) not in (0, self.stores) or (replays and self.memory.teacher_share)
         if not adapted and (changes_policy or less_room):
             name = f"{name_of(self.parts)} unadapted"
+        settings = deciding_settings(self._run.config, kinds)
+        if replays and self.memory.teacher_share:
+            settings["consolidate.teacher_share"] = self.memory.teacher_share
         return {
             "method": name,
-            "settings": deciding_settings(self._run.config, kinds),
+            "settings": settings,
             "memory_bytes": sum(part.nbytes for part in parts.values()) + self.memory.nbytes * replays,
         }
 

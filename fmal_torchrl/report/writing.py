@@ -50,7 +50,7 @@ def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) ->
             tables.append(Table("runs", f"Each seed on {where}", ["Method", "Seed", "Run", *columns], trials))
     for table in tables:
         # The BOM is how Excel knows a CSV file for UTF-8.
-        _write(out / f"tables/{table.name}.csv", table.csv(), "utf-8" if table.csv().isascii() else "utf-8-sig")
+        _write(out / f"tables/{table.name}.csv", csv := table.csv(), "utf-8" if csv.isascii() else "utf-8-sig")
         _write(out / f"tables/{table.name}.md", table.markdown())
         _write(out / f"tables/{table.name}.tex", table.latex())
     by_name, notes = {table.name: table for table in tables}, _notes(rows)

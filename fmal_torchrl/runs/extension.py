@@ -42,7 +42,10 @@ def extend(source: Path, experiment: Experiment) -> None:
     old = Results.from_dict(state["results"])
     seconds = {phase: time for phase, time in old.seconds.items() if phase != "adaptation"}
     if _records_anew(stored_config(source), experiment.config):
-        state |= {"method": experiment.method.state_dict(), "remembered": 0}
+        fresh = experiment.method.state_dict()
+        # Later tasks must replay what they would have after the same training.
+        fresh["memory"]["tensors"]["_generator"] = state["method"]["memory"]["tensors"]["_generator"]
+        state |= {"method": fresh, "remembered": 0}
         del seconds["recording"]
     results = replace(_with_history(experiment.results, old), seconds=seconds)
     experiment.load_state_dict(state | {"results": asdict(results), "adapted": None})

@@ -183,11 +183,13 @@ class Experiment:
     @contextmanager
     def _network_after(self, stage: int) -> Iterator[None]:
         """A run that continues another method's goes back to each old task's network to remember that task."""
+        path = stage_file(self.out, stage + 1)
+        if self.step == (stage + 1) * self.results.steps_per_task:
+            save_policy(self.agent, self.config.network, path)
+            yield
+            return
         newest = copy.deepcopy(self.agent.state_dict())
-        if self.step > (stage + 1) * self.results.steps_per_task:
-            self.agent.load_state_dict(load_agent(stage_file(self.out, stage + 1)).state_dict())
-        else:
-            save_policy(self.agent, self.config.network, stage_file(self.out, stage + 1))
+        self.agent.load_state_dict(load_agent(path).state_dict())
         yield
         self.agent.load_state_dict(newest)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from PIL import Image
 from tensordict import TensorDict
-from toys import SHAPE, ClockEnv, make_actor, random_states
+from tensordict.nn import TensorDictModule
+from toys import SHAPE, ClockEnv, convnet, make_actor, random_states
 
 from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory
 from fmal_torchrl.envs import make_procgen
@@ -64,3 +65,12 @@ def test_what_cannot_be_compressed_is_refused():
     memory.record(actor, ClockEnv([5]), "a", episodes=1)
     with pytest.raises(KeyError, match="attention_map"):
         FeatureAttentionLoss(actor)(memory[:])
+
+
+def test_a_loaded_memory_with_nested_frames_takes_more_tasks(tmp_path):
+    actor = TensorDictModule(convnet(), [("seen", "pixels")], ["logits"])
+    states, memory = random_states(2).rename_key_("pixels", ("seen", "pixels")), TaskMemory(2, frame_bytes=120)
+    memory.add_task(actor, states, "a")
+    memory.save(tmp_path / "memory")
+    memory.load(tmp_path / "memory").add_task(actor, states, "b")
+    assert memory["seen", "pixels"].shape == (4, *SHAPE)

@@ -39,7 +39,7 @@ def test_a_smaller_teacher_is_rougher_and_one_too_small_is_dropped(network, shor
     assert shrink_teacher(rough, 5000) is None
 
 
-def test_teachers_take_the_place_of_states(tmp_path):
+def test_teachers_take_the_place_of_states(tmp_path, recwarn):
     actor, plain, taught = make_actor(), TaskMemory(total=80), TaskMemory(total=80, teacher_share=0.5)
     counts = []
     for task in range(12):
@@ -51,6 +51,17 @@ def test_teachers_take_the_place_of_states(tmp_path):
             taught.save(tmp_path / "memory")
             assert TaskMemory().load(tmp_path / "memory").teachers[1].equal(taught.teachers[1])
     assert (counts[:3], counts[-1]) == ([1, 2, 3], 0)
+    assert "hold no teacher" in str(recwarn.pop(UserWarning).message)
+
+
+def test_constants_of_a_network_stay_exact():
+    network = FunctionalNet()
+    network.register_buffer("mean", torch.rand(3, 2, 2))
+    network.scale = torch.nn.Parameter(torch.rand(3, 1, 1))
+    actor = make_actor(network)
+    restored = restore_teacher(make_teacher(actor, random_states(8), 10**6), actor).module[0].module
+    assert restored.mean.equal(network.mean)
+    assert restored.scale.equal(network.scale)
 
 
 def test_a_teacher_of_another_network_is_refused():

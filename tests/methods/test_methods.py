@@ -48,6 +48,7 @@ def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, s
     assert results["memory_bytes"] == metrics["memory_bytes"] == kept
     assert results["memory_bytes"] <= results["config"]["memory"]["budget"] or method == "specialists"
     assert (results["unadapted"] or {}).get("method") == unadapted
+    assert method != "fam+fmal_plus" or "consolidate.teacher_share" in results["unadapted"]["settings"]
     assert unadapted or results["final"] == results["returns"][-1]
 
 
@@ -115,3 +116,15 @@ class Mine(Method):
     results = train(tmp_path / "out", f"method={tmp_path}/mine.py:Mine+lm", "tasks=starpilot")
     assert results["unadapted"]["method"].endswith("Mine+lm unadapted")  # It is not what Mine alone delivers.
     assert store.get_run(results["mlflow_run_id"]).data.metrics["train/loss_l2_cnn_"] == 1
+
+
+def test_what_a_method_does_to_the_weights_between_tasks_stays(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+from fmal_torchrl.methods import Method
+
+class Prune(Method):
+    def remember(self, task, make_env):
+        self.run.agent.hidden.weight.data.zero_()
+""")
+    finished, _ = run(tmp_path / "out", f"method={tmp_path}/mine.py:Prune", "tasks=starpilot")
+    assert not finished.agent.hidden.weight.any()

@@ -156,6 +156,14 @@ def test_another_last_step_needs_no_new_training(tmp_path):
     assert TaskMemory().load(out).teachers.keys() == set(whole["tasks"])
 
 
+def test_another_last_step_and_more_tasks_replay_as_the_whole_run_does(tmp_path):
+    tasks = "tasks=[starpilot,bossfight,bigfish]"
+    train(tmp_path / "whole", tasks, "method=fmal")
+    train(tmp_path / "two", "method=fam")
+    train(tmp_path / "three", tasks, "method=fmal", f"continue_from={tmp_path / 'two'}")
+    assert weights(tmp_path / "three/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
+
+
 def test_what_would_have_changed_the_training_cannot_continue_it(tmp_path):
     train(tmp_path / "source", "method=distill")
     for word in ("distill.alpha=1", "memory.budget=2MB", "fresh_outputs=false", "method=distill+fmal_plus"):
