@@ -77,8 +77,8 @@ def others() -> Iterator[Run]:
 
 
 def ablations() -> Iterator[Run]:
+    yield from (small("ablations", "fam+fmal_plus", seed) for seed in SEEDS)
     for seed in BUDGET_SEEDS:
-        yield small("ablations", "fam+fmal_plus", seed)
         yield small("ablations", FM_WITH_EQUAL_STATES, seed)
         for option in ("consolidate.teacher_share=0", "memory.selection=even", "memory.frame_bytes=0"):
             yield small("main", LM, seed).then("ablations", f"fmal_plus {option}")
