@@ -66,8 +66,8 @@ class Scores:
 
     def table(self, labels: list[str]) -> Table:
         table = Table.over_seeds("", "", [self.rows[label] for label in labels], self.columns(labels, COLUMNS))
-        for row in table.rows:
-            row[-2:] = [cell.value for cell in row[-2:]]
+        for label, row in zip(labels, table.rows, strict=True):
+            row[-2:] = [float(np.median(list(self.of(label, key).values()))) for key in COLUMNS[-2:]]
         return table
 
     def returns(self, labels: list[str]) -> Table:
@@ -87,12 +87,13 @@ def main() -> None:
         return Scores((run for part in parts for run in PARTS[part]()), args.results)
 
     methods, everything = scores("main", "others"), scores("main", "others", "ablations", "budgets")
+    curves, seeds = budget_curves(everything)
     tables = {
         "Tuning": tuning_table(scores("tuning")),
         "Methods": methods.table(methods.ranked()),
         "Returns": methods.returns(methods.ranked()),
         "Differences": differences_table(everything),
-        "Budgets": budgets_table(curves := budget_curves(everything)),
+        f"Budgets, {seeds} seeds": budgets_table(curves),
     }
     if (levels := scores("levels")).rows:
         tables["Levels"] = levels.table(levels.ranked())
@@ -102,7 +103,7 @@ def main() -> None:
         print(f"{title}\n\n{table.markdown()}".replace("\\_", "_"))
     ranked = methods.ranked()
     save_scores([methods.rows[label] for label in ranked], methods.columns(ranked, COLUMNS[:3]), args.figures / "study")
-    save_budgets(curves, args.figures / "budgets")
+    save_budgets(curves, seeds, args.figures / "budgets")
     for name in ("study", "budgets"):
         (args.figures / f"{name}.pdf").unlink()
 
@@ -112,6 +113,8 @@ def tuning_table(scores: Scores) -> Table:
     for method, (option, values) in TRIALS.items():
         name, *fixed = (word for word in method.split() if not word.startswith("memory.budget"))
         labels = {value: " ".join([name, *fixed, f"{option}={value:g}"]) for value in values}
+        if not scores.rows.keys() >= set(labels.values()):
+            continue
         trials = {value: next(iter(scores.of(label).values())) for value, label in labels.items()}
         rows.append([name, option, *(f"{value:g}: {score:.2f}" for value, score in trials.items())])
     return Table("", "", ["Method", "Option", "", "", ""], rows)
@@ -128,14 +131,18 @@ def differences_table(scores: Scores) -> Table:
     return Table("", "", ["Difference", "Specialist score", "Seeds above zero"], rows)
 
 
-def budget_curves(scores: Scores) -> dict[str, dict[int, Estimate]]:
-    """Per method, the score on the same seeds at each budget."""
-    curves: dict[str, dict[int, Estimate]] = {name: {} for name in ("fmal_plus", BEST_BASELINE, "fmal", "lm")}
+def budget_curves(scores: Scores) -> tuple[dict[str, dict[int, Estimate]], int]:
+    """Per method the score at each budget, on the seeds that all of them have, and the number of those."""
+    curves: dict[str, dict[int, dict[int, float]]] = {name: {} for name in ("fmal", BEST_BASELINE, "lm", "fmal_plus")}
     for label, row in scores.rows.items():
         if row.method in curves and all(word.startswith("memory.budget") for word in label.split()[1:]):
-            values = [value for seed, value in scores.of(label).items() if seed in BUDGET_SEEDS]
-            curves[row.method][row.trials[0].settings["memory.budget"]] = Estimate.over_seeds(values)
-    return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
+            curves[row.method][row.trials[0].settings["memory.budget"]] = scores.of(label)
+    curves = {name: curve for name, curve in curves.items() if len(curve) > 1}
+    seeds = set(BUDGET_SEEDS).intersection(*(point for curve in curves.values() for point in curve.values()))
+    return {
+        name: {budget: Estimate.over_seeds([curve[budget][seed] for seed in seeds]) for budget in sorted(curve)}
+        for name, curve in curves.items()
+    }, len(seeds)
 
 
 def budgets_table(curves: Mapping[str, Mapping[int, Estimate]]) -> Table:
@@ -144,7 +151,7 @@ def budgets_table(curves: Mapping[str, Mapping[int, Estimate]]) -> Table:
     return Table("", "", ["Method", *map(EngFormatter("B"), budgets)], rows)
 
 
-def save_budgets(curves: Mapping[str, Mapping[int, Estimate]], path: Path) -> None:
+def save_budgets(curves: Mapping[str, Mapping[int, Estimate]], seeds: int, path: Path) -> None:
     with drawing(path, 5, 3.2) as figure:
         panel = figure.subplots()
         for name, curve in curves.items():
@@ -155,7 +162,7 @@ def save_budgets(curves: Mapping[str, Mapping[int, Estimate]], path: Path) -> No
         panel.set(xscale="log", xlabel="memory budget", ylabel="specialist score", xticks=list(curves["lm"]))
         panel.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())
         panel.legend()
-        figure.suptitle("Means of three seeds, with 95% intervals")
+        figure.suptitle(f"Means of {seeds} seeds, with 95% intervals")
 
 
 if __name__ == "__main__":

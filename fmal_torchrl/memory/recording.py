@@ -92,6 +92,8 @@ def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) ->
     play_round(policy, env, offer)
     rows = filled.nonzero().squeeze(1)
     episode = rows // per_episode
+    if 2 * len(rows) < len(filled):  # Short episodes take many rounds, whose empty slots would fill the RAM.
+        reservoir, rows = take_rows(reservoir, rows), torch.arange(len(rows))
     return reservoir, TensorDict(row=rows, episode=episode, level=level[episode], batch_size=rows.shape)
 
 

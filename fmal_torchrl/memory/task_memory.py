@@ -29,6 +29,7 @@ TaskName = str | int
 FORMAT_VERSION = 2
 SELECTIONS = ("even", "coverage")
 DEFAULT_PER_TASK = 2048
+_FITTED_PER_EPISODE = 16
 
 
 class TaskMemory(TensorDictReplayBuffer):
@@ -124,7 +125,8 @@ class TaskMemory(TensorDictReplayBuffer):
             actor_attention(policy, blank, torch.zeros(1, dtype=torch.long), find_logits_key(policy), layer)
             compress_frames(pack_frames(blank.select(*policy.in_keys)), self.frame_bytes)
             drawn = candidates_for(share) if self.selection == "coverage" else share
-            played = draw_states(policy, env, max(drawn, FITTED_STATES if self.teacher_share else 0), episodes)
+            for_teacher = min(FITTED_STATES, _FITTED_PER_EPISODE * episodes) if self.teacher_share else 0
+            played = draw_states(policy, env, max(drawn, for_teacher), episodes)
             states = covering_states(policy, played[:drawn], share)
         self._store(policy, states, played, task, layer)
 

@@ -11,6 +11,7 @@ from toys import ClockEnv, FunctionalNet, filled_memory, level_and_time, make_ac
 from fmal_torchrl import FeatureAttentionLoss, TaskMemory
 from fmal_torchrl.files import write_tensors
 from fmal_torchrl.frames import pack_frames, unpack_frames
+from fmal_torchrl.memory.recording import _draw_round
 from fmal_torchrl.memory.teachers import restore_teacher
 from fmal_torchrl.objectives.actor import actor_logits
 
@@ -63,6 +64,12 @@ def test_tasks_are_sampled_evenly_whatever_their_sizes(seed):
     batch = memory.sample(2000, exclude=0)
     assert batch["index"].unique().tolist() == list(range(sizes[0], len(memory)))
     assert batch["pixels"].equal(memory[batch["index"]]["pixels"])
+
+
+def test_a_round_of_short_episodes_keeps_no_empty_slots():
+    reservoir, offer = _draw_round(make_actor(), ClockEnv([2, 3]), 1000)
+    assert len(reservoir) == 5
+    assert (reservoir[offer["row"]]["pixels"][:, 1, 0, 0] * 255).round().tolist() == [0, 1, 0, 1, 2]
 
 
 def test_a_total_budget_is_shared_and_never_drops_a_task():

@@ -66,6 +66,6 @@ def test_constants_of_a_network_stay_exact():
 
 def test_a_teacher_of_another_network_is_refused():
     memory = TaskMemory(40, teacher_share=0.5)
-    memory.record(make_actor(), ClockEnv([60] * 40), "a", episodes=1)
+    memory.record(make_actor(), ClockEnv([60] * 40), "a", episodes=4)
     with pytest.raises(ValueError, match="other layers"):
         restore_teacher(memory.teachers["a"], make_actor(FunctionalNet()))
