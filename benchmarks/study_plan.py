@@ -60,6 +60,7 @@ def tuning() -> Iterator[Run]:
         source = fine_tuned if method in ("lm", "fmal_plus") else first
         runs = [source.then("tuning", f"{method} {option}={value:g}", TUNING) for value in values]
         yield from (run for run in runs if run.method != fine_tuned.method)
+    yield first.then("tuning", "fmal adapt.lr=0.001 fam.alpha=0.003", TUNING).then("tuning", f"fmal {LM.split()[1]}")
 
 
 def main() -> Iterator[Run]:

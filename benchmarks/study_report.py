@@ -40,7 +40,7 @@ COMPARISONS = [
 class Scores:
     """The rows of some runs by label, each with its metrics by seed. A run that adapts gives two rows."""
 
-    def __init__(self, runs: Iterable[Run], results: Path) -> None:
+    def __init__(self, runs: Iterable[Run], results: Path, tuning: bool) -> None:
         variants: dict[str, Found] = {}
         for run in runs:
             if (path := results / run.part / run.name / "results.json").exists():
@@ -48,7 +48,7 @@ class Scores:
         self.rows: dict[str, Row] = {}
         for words, found in variants.items():
             options = [word for word in words.split()[1:] if word != EWC_BUDGET]
-            options = options[1:] if words.startswith(LM) else options
+            options = options[1:] if words.startswith(LM) and not tuning else options
             for row in make_rows(found):
                 own = row.method == row.trials[0].results.method
                 row.label = " ".join([words.split()[0] if own else row.method, *options])
@@ -84,7 +84,7 @@ def main() -> None:
     args = parser.parse_args()
 
     def scores(*parts: str) -> Scores:
-        return Scores((run for part in parts for run in PARTS[part]()), args.results)
+        return Scores((run for part in parts for run in PARTS[part]()), args.results, "tuning" in parts)
 
     methods, everything = scores("main", "others"), scores("main", "others", "ablations", "budgets")
     curves, seeds = budget_curves(everything)
@@ -162,7 +162,7 @@ def save_budgets(curves: Mapping[str, Mapping[int, Estimate]], seeds: int, path:
         panel.set(xscale="log", xlabel="memory budget", ylabel="specialist score", xticks=list(curves["lm"]))
         panel.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())
         panel.legend()
-        figure.suptitle(f"Means of {seeds} seeds, with 95% intervals")
+        figure.suptitle(f"Means of {seeds} seeds, with 95% intervals" if seeds > 1 else "One seed")
 
 
 if __name__ == "__main__":
