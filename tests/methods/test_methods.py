@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -128,3 +129,10 @@ class Prune(Method):
 """)
     finished, _ = run(tmp_path / "out", f"method={tmp_path}/mine.py:Prune", "tasks=starpilot")
     assert not finished.agent.hidden.weight.any()
+
+
+def test_a_run_that_keeps_no_maps_and_changes_its_cnn_is_analysed(tmp_path, store):
+    train(tmp_path, "method=fmal_plus", "memory.frame_bytes=200", "memory.budget=100kB", "analysis.states=4")
+    measured = json.loads((tmp_path / "analysis/measures.json").read_text())["tasks"]["starpilot"]["train"]
+    assert measured["drift"][1] < 0.1 < 1 < measured["drift"][0]
+    assert measured["cka"][3] != measured["cka"][2]
