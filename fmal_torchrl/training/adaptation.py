@@ -16,6 +16,7 @@ from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.objectives.actor import actor_feature_maps, actor_logits, find_logits_key
 from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
 from fmal_torchrl.seeding import derive_seed
+from fmal_torchrl.training.fitting import minimise
 
 
 def adapt_policy(
@@ -45,15 +46,12 @@ def adapt_policy(
     loss = LogitMatchingLoss(adapted)
     with torch.enable_grad(), _frozen_cnn(adapted, probe, memory.layer) as (cnn, dense):
         optimizer = torch.optim.Adam(dense, lr=real_number("lr", lr), fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         with _replaying_cnn(adapted, cnn, memory) as prepare:
-            for _ in range(steps):
-                loss(prepare(memory.sample(batch_size, generator=generator)))["loss_logits"].backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                schedule.step()
-    if not all(parameter.isfinite().all() for parameter in dense):
-        raise FloatingPointError("Adaptation diverged. Lower its learning rate.")
+
+            def error() -> Tensor:
+                return loss(prepare(memory.sample(batch_size, generator=generator)))["loss_logits"]
+
+            minimise(error, optimizer, steps, "Adaptation")
     return adapted
 
 

@@ -17,6 +17,7 @@ from fmal_torchrl.memory.teachers import restore_teacher
 from fmal_torchrl.objectives.actor import actor_logits, device_of, find_logits_key
 from fmal_torchrl.objectives.distillation import DistillationLoss
 from fmal_torchrl.seeding import derive_seed, private_random_stream
+from fmal_torchrl.training.fitting import minimise
 
 
 def consolidate_policy(
@@ -56,7 +57,6 @@ def consolidate_policy(
     optimizer = torch.optim.AdamW(
         weights, lr=real_number("lr", lr), weight_decay=real_number("weight_decay", weight_decay), fused=True
     )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     old_tasks = [name for name in memory.tasks if name != task]
     if not old_tasks:
         return student
@@ -82,14 +82,7 @@ def consolidate_policy(
                         )
             return TensorDict.cat(parts)
 
-        with torch.enable_grad():
-            for _ in range(steps):
-                loss(draw())["loss_distill"].backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                schedule.step()
-    if not all(each.isfinite().all() for each in weights):
-        raise FloatingPointError("Consolidation diverged. Lower its learning rate.")
+        minimise(lambda: loss(draw())["loss_distill"], optimizer, steps, "Consolidation")
     return student
 
 
