@@ -57,8 +57,8 @@ def tuning() -> Iterator[Run]:
     fine_tuned = first.then("tuning", "lm adapt.lr=0.0001", TUNING)
     yield fine_tuned
     for method, (option, values) in TRIALS.items():
-        source = fine_tuned if method in ("lm", "fmal_plus") else first
-        runs = [source.then("tuning", f"{method} {option}={value:g}", TUNING) for value in values]
+        source = {"lm": fine_tuned, "fmal_plus": fine_tuned, "clear": None}.get(method, first)
+        runs = [Run("tuning", TUNING, TUNING_SEED, f"{method} {option}={value:g}", source) for value in values]
         yield from (run for run in runs if run.method != fine_tuned.method)
     yield first.then("tuning", "fmal adapt.lr=0.001 fam.alpha=0.003", TUNING).then("tuning", f"fmal {LM.split()[1]}")
 

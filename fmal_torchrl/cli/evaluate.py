@@ -59,10 +59,10 @@ def _evaluate(args: argparse.Namespace) -> None:
     keep_freed_memory()
     hardware = Hardware.choose(args.device, config.precision)
     games, planned = Games(seed, None, hardware.device), list(dict.fromkeys(_plan(args, results)))
-    policies = {name: load_agent(delivered_file(run, name), hardware.precision).actor() for name, _, _ in planned}
+    agents = {name: load_agent(delivered_file(run, name), hardware.precision) for name, _, _ in planned}
     rows: list[dict[str, Any]] = []
     for name, levels, task in planned:
-        policy = policies[name].to(hardware.device)
+        policy = hardware.fastest(agents[name]).actor()
         returns = games.returns(policy, task, levels, episodes, greedy)
         low, high = map(float, bootstrap_interval(returns.numpy()))
         rows.append(

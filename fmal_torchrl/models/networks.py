@@ -1,5 +1,6 @@
 """The recipe's networks: a CNN, one hidden layer, and policy and value outputs."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -11,11 +12,24 @@ NUM_ACTIONS = 15
 HIDDEN_UNITS = 256
 
 
+class Conv3x3(nn.Conv2d):
+    """Keeps the height and width. Unlike ``Conv2d``, it also takes bf16 in oneDNN's layout."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_mkldnn:
+            return super().forward(input)
+        assert self.bias is not None
+        weight = self.weight.to(input.dtype).contiguous()
+        return torch.mkldnn_convolution(input, weight, self.bias.to(input.dtype), (1, 1), (1, 1), (1, 1), 1)
+
+
 class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first = nn.Conv2d(channels, channels, 3, padding=1)
-        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.first, self.second = Conv3x3(channels, channels), Conv3x3(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.second(self.first(x.relu()).relu_()).add_(x)
@@ -24,7 +38,7 @@ class Residual(nn.Module):
 def impala_layers() -> list[nn.Module]:
     layers: list[nn.Module] = []
     for inputs, channels in ((3, 16), (16, 32), (32, 32)):
-        layers += [nn.Conv2d(inputs, channels, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
+        layers += [Conv3x3(inputs, channels), nn.MaxPool2d(3, stride=2, padding=1)]
         layers += [Residual(channels), Residual(channels)]
     return [*layers, nn.ReLU()]
 
@@ -54,9 +68,22 @@ class Cnn(nn.Sequential):
             raise TypeError(f"This network scales uint8 frames itself, but got {input.dtype}. Drop ToTensorImage.")
         frames = input.reshape(-1, *input.shape[-3:]) if input.ndim != 4 else input
         with _computing_in(self.precision, input):
-            scaled = frames.to(self.precision, memory_format=torch.channels_last).div_(255)
-            features = super().forward(scaled)
+            features = self._features(frames)
         return features if input.ndim == 4 else features.reshape(input.shape[:-3] + features.shape[1:])
+
+    def _features(self, frames: Tensor) -> Tensor:
+        return super().forward(frames.to(self.precision, memory_format=torch.channels_last).div_(255))
+
+
+class OneDnnCnn(Cnn):
+    """The IMPALA CNN on oneDNN's own tensors, which it pools several times as fast as torch's CPU kernel does.
+
+    Those tensors are opaque to hooks on inner layers, ``torch.func`` and ``torch.compile``.
+    """
+
+    def _features(self, frames: Tensor) -> Tensor:
+        scaled = frames.to(self.precision, memory_format=torch.contiguous_format).div_(255)
+        return nn.Sequential.forward(self, scaled.to_mkldnn()).to_dense()
 
 
 class Hidden(nn.Linear):
@@ -93,6 +120,13 @@ class Agent(nn.Module):
                 )
         self.reset_outputs()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def on_onednn(self) -> "Agent":
+        """An agent with the same parameters, whose CNN is a :class:`OneDnnCnn`."""
+        twin = copy.copy(self)
+        twin._modules = self._modules | {"cnn": OneDnnCnn(*self.cnn)}
+        twin.cnn.precision = self.cnn.precision
+        return twin
 
     def reset_outputs(self) -> None:
         """Draw fresh policy and value layers: the policy is again close to uniform."""

@@ -37,7 +37,7 @@ class FeatureTracker(TorchFunctionMode):
         result = func(*args, **kwargs)
         if self.settled or not isinstance(result, Tensor) or result.ndim != 4:
             return result
-        if func is torch.conv2d:
+        if func is torch.conv2d or (func is Tensor.to_dense and args[0].is_mkldnn):
             if not result.requires_grad:
                 result = result.requires_grad_().clone()  # A frozen CNN still has attention maps.
             return self._follow(result, _AXES)

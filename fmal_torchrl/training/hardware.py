@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from fmal_torchrl.config import EXACT_FRAME_BYTES, MemoryConfig
+from fmal_torchrl.models.networks import Agent
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -30,6 +31,13 @@ class Hardware:
         chosen = torch.device(name)
         use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision == "bf16"
         return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32)
+
+    def fastest(self, agent: Agent) -> Agent:
+        """``agent`` on this device, or a twin with the same parameters that runs faster here."""
+        agent.to(self.device)
+        has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)
+        suits = agent.network == "impala" and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        return agent.on_onednn() if suits and has_kernels else agent
 
     def chunk_size(self, network: str) -> int:
         """Frames per pass through the network: on a CPU, few enough for the activations to stay in cache."""

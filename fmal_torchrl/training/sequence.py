@@ -129,13 +129,12 @@ class Experiment:
             scale.moments.copy_(self._within_task["reward_moments"])
         else:
             self._inherit_network(stage, name)
-        ppo = make_ppo_loss(self.agent, config.ppo)
+        agent = self.hardware.fastest(self.agent)
+        ppo = make_ppo_loss(agent, config.ppo)
         loss = self.method.loss(ppo, name)
         env = self.games.make(self._task(name), ("levels", *position), config.ppo.num_envs)
         chunk_size = self.hardware.chunk_size(config.network)
-        with closing(
-            collect_rollouts(self.agent, env, scale, config.ppo, config.rollouts_per_task - first)
-        ) as rollouts:
+        with closing(collect_rollouts(agent, env, scale, config.ppo, config.rollouts_per_task - first)) as rollouts:
             for done in range(first, config.rollouts_per_task):
                 if done and config.eval.every and done * size % config.eval.every < size:
                     self._evaluate("periodic", self.step)
@@ -241,9 +240,9 @@ class Experiment:
         @cache
         def actor(source: int) -> TensorDictModuleBase:
             if kind == "periodic" and source == len(begun):
-                return self.agent.actor()
+                return self.hardware.fastest(self.agent).actor()
             path = self.out if kind == "final" else stage_file(self.out, source)
-            return load_agent(path, self.hardware.precision).actor().to(self.hardware.device)
+            return self.hardware.fastest(load_agent(path, self.hardware.precision)).actor()
 
         return lambda name: actor(self.method.network_for(name, begun))
 

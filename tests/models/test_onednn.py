@@ -1,0 +1,59 @@
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.nn.functional import cosine_similarity
+
+from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory
+from fmal_torchrl.envs import make_procgen
+from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.training.hardware import Hardware
+
+
+@pytest.fixture(scope="module")
+def states():
+    """Real frames, whose flat colours give the pooling exact ties."""
+    played = [make_procgen(game, num_envs=4).rollout(3) for game in ("starpilot", "maze")]
+    return TensorDict.cat([each.reshape(-1).select("pixels", "action") for each in played])
+
+
+def twins(precision):
+    agent = Agent("impala", precision)
+    twin = Hardware(torch.device("cpu"), precision).fastest(agent)
+    if twin is agent:
+        pytest.skip("This processor has no such oneDNN kernels.")
+    with torch.no_grad():  # After the twin was made, and with biases that are not zero.
+        for parameter in agent.parameters():
+            parameter.add_(torch.randn_like(parameter) / 50)
+    return agent, twin
+
+
+def test_values_and_gradients_equal_those_of_torchs_kernels(states):
+    results = []
+    for agent in twins(torch.float32):
+        value = agent.value(states["pixels"])
+        names, weights = zip(*agent.cnn.named_parameters(), strict=True)
+        results.append((value, dict(zip(names, torch.autograd.grad(value.square().mean(), weights), strict=True))))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_bf16_gradients_point_the_same_way_in_every_layer(states):
+    plain, fast = (
+        torch.autograd.grad(agent.value(states["pixels"]).square().mean(), list(agent.cnn.parameters()))
+        for agent in twins(torch.bfloat16)
+    )
+    for expected, gradient in zip(plain, fast, strict=True):
+        assert (gradient - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", [FeatureAttentionLoss, FeatureMatchingLoss])
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_map_losses_are_the_same_on_both(states, kind, precision):
+    memory, results = TaskMemory(features=True), []
+    memory.add_task(Agent("impala").actor(), states, "old")
+    for agent in twins(precision):
+        loss, _ = kind(agent.actor(), alpha=1)(memory[:]).values()
+        gradients = torch.autograd.grad(loss, [*agent.cnn.parameters(), agent.hidden.weight], materialize_grads=True)
+        results.append((loss, torch.cat([each.flatten() for each in gradients])))
+    (expected_loss, expected), (loss, gradient) = results
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-3)
+    assert cosine_similarity(gradient, expected, 0) > 0.999
