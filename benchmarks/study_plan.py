@@ -78,9 +78,11 @@ def others() -> Iterator[Run]:
 
 
 def ablations() -> Iterator[Run]:
-    yield from (small("ablations", "fam+fmal_plus", seed) for seed in SEEDS)
+    for seed in SEEDS:
+        yield small("main", "der", seed).then("ablations", "der+fmal_plus consolidate.teacher_share=0")
     for seed in BUDGET_SEEDS:
-        yield small("ablations", FM_WITH_EQUAL_STATES, seed)
+        for method in (FM_WITH_EQUAL_STATES, "fam+fmal_plus", "der+fmal_plus"):
+            yield small("ablations", method, seed)
         for option in ("consolidate.teacher_share=0", "memory.selection=even", "memory.frame_bytes=0"):
             yield small("main", LM, seed).then("ablations", f"fmal_plus {option}")
 

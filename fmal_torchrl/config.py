@@ -152,6 +152,11 @@ class RunConfig:
         "Of the CNN and hidden layer; auto is bf16 where it is fast.",
         choices=("auto", "float32", "bf16"),
     )
+    compile: str = option(
+        "none",
+        "torch.compile's mode for the loss; reduce-overhead adds CUDA graphs.",
+        choices=("none", "default", "reduce-overhead"),
+    )
     threads: int = option(0, "CPU threads; 0 leaves torch's choice.", high=1024)
     engine: str = option("auto", "The build of Procgen.", choices=("auto", "envpool", "openai"))
     ppo: PPOConfig = field(default_factory=PPOConfig)

@@ -1,4 +1,4 @@
-"""Batches of frames: compact storage as uint8, and fast selection of rows."""
+"""Batches of frames: compact storage as uint8, and fast selection and moving of rows."""
 
 import torch
 from tensordict import TensorDictBase
@@ -18,6 +18,13 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 def take_rows(batch: TensorDictBase, index: Tensor) -> TensorDictBase:
     """:func:`take` on each entry of a flat batch."""
     return batch.apply(lambda values: take(values, index), batch_size=index.shape)
+
+
+def to_device(batch: TensorDictBase, device: torch.device) -> TensorDictBase:
+    """``batch.to(device)``. A copy to a GPU goes through pinned memory, and so does not wait for queued work."""
+    if device.type == "cuda" and not torch.compiler.is_compiling():
+        batch = batch.apply(lambda values: values.pin_memory() if values.is_cpu else values)
+    return batch.to(device)
 
 
 def channels_last(values: Tensor) -> Tensor:

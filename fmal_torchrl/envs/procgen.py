@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 from fmal_torchrl.checks import whole_number
 from fmal_torchrl.envs.engines import Array, Engine, find_engine
 from fmal_torchrl.envs.games import Task
+from fmal_torchrl.frames import to_device
 from fmal_torchrl.models.networks import NUM_ACTIONS
 from fmal_torchrl.seeding import derive_seed
 
@@ -111,7 +112,7 @@ class ProcgenEnv(EnvBase):
             "done": done,
             "terminated": done.clone(),
         }
-        return TensorDict(entries, self.batch_size, device=self.device)
+        return to_device(TensorDict(entries, self.batch_size), self.device)
 
 
 def make_procgen(

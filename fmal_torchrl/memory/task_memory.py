@@ -78,6 +78,7 @@ class TaskMemory(TensorDictReplayBuffer):
         self.layer: str | None = None
         self._rows = TensorDict(batch_size=[0])
         self._sizes: dict[TaskName, int] = {}
+        self._has_several = False
         self._generator = torch.Generator().manual_seed(derive_seed(self.seed, "sample"))
 
     @property
@@ -94,6 +95,10 @@ class TaskMemory(TensorDictReplayBuffer):
     def nbytes(self) -> int:
         """The size of all stored rows and teachers."""
         return sum(values.nbytes for values in (*self._rows.values(True, True), *self.teachers.values()))
+
+    def has_task_besides(self, task: TaskName | None) -> bool:
+        # A compiled loss is traced anew when anything that it read changes, so names are read only if they matter.
+        return self._has_several or any(name != task for name in self._sizes)
 
     def record(
         self,
@@ -301,6 +306,7 @@ class TaskMemory(TensorDictReplayBuffer):
         parts = [rows.copy().set("task", torch.full(rows.shape, index)) for index, rows in enumerate(tasks.values())]
         self._rows = TensorDict.cat(parts).apply(channels_last) if parts else TensorDict(batch_size=[0])
         self._sizes = {task: len(rows) for task, rows in tasks.items()}
+        self._has_several = len(tasks) > 1
         self.set_storage(TensorStorage(self._rows) if parts else LazyTensorStorage(1))
 
 

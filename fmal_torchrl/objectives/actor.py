@@ -9,8 +9,9 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, distributions, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from fmal_torchrl.frames import unpack_frames
+from fmal_torchrl.frames import to_device, unpack_frames
 from fmal_torchrl.objectives.attention import attention_map
+from fmal_torchrl.objectives.compiling import traced_by_running
 from fmal_torchrl.objectives.features import tracking_features
 
 
@@ -82,7 +83,7 @@ def actor_outputs(actor: TensorDictModuleBase, states: TensorDictBase) -> Tensor
     require_keys(states, actor.in_keys)
     weights = next(actor.parameters())
     device = weights.device
-    inputs = unpack_frames(states.to(device), weights.dtype).select(*actor.in_keys)
+    inputs = unpack_frames(to_device(states, device), weights.dtype).select(*actor.in_keys)
     if all(parameter.is_contiguous() for parameter in actor.parameters()):
         # A network that did not ask for channels-last may flatten with view().
         inputs = inputs.apply(Tensor.contiguous)
@@ -95,6 +96,7 @@ def actor_outputs(actor: TensorDictModuleBase, states: TensorDictBase) -> Tensor
         return getattr(actor, "get_dist_params", actor)(inputs)
 
 
+@traced_by_running
 def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey) -> Tensor:
     """The actor's logits ``[B, n]`` on a flat batch of stored states."""
     logits = actor_outputs(actor, states).get(logits_key, None)
@@ -106,8 +108,9 @@ def actor_logits(actor: TensorDictModuleBase, states: TensorDictBase, logits_key
     return logits
 
 
+@traced_by_running
 def actor_feature_maps(
-    actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey, layer: str | None
+    actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey, layer: str | None = None
 ) -> tuple[list[Tensor], Tensor]:
     """The feature maps up to the CNN's output, and the logits, always with the graph that joins them."""
     with torch.enable_grad(), tracking_features(actor, layer) as tracker:
@@ -115,8 +118,9 @@ def actor_feature_maps(
     return tracker.maps, logits
 
 
+@traced_by_running
 def actor_attention(
-    actor: TensorDictModuleBase, states: TensorDictBase, action: Tensor, logits_key: NestedKey, layer: str | None
+    actor: TensorDictModuleBase, states: TensorDictBase, action: Tensor, logits_key: NestedKey, layer: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """The actor's attention maps for ``action`` on a flat batch of stored states, and its logits."""
     maps, logits = actor_feature_maps(actor, states, logits_key, layer)

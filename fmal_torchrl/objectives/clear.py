@@ -10,6 +10,7 @@ from torchrl.objectives import LossModule
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from fmal_torchrl.checks import real_number
+from fmal_torchrl.frames import to_device
 from fmal_torchrl.objectives.actor import actor_outputs, device_of, find_logits_key, require_keys
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32
 from fmal_torchrl.objectives.distillation import policy_divergence
@@ -80,7 +81,7 @@ class CLEARLoss(LossModule):
         require_keys(tensordict, self.in_keys, "Pass a sample of an UnrollReservoir")
         if tensordict.ndim != 2 or tensordict.shape[1] < 2:
             raise ValueError(f"Expected unrolls [B, T + 1] of at least two steps, not {list(tensordict.shape)}.")
-        unrolls = tensordict.to(device_of(self.actor_network))
+        unrolls = to_device(tensordict, device_of(self.actor_network))
         flat = unrolls.reshape(-1)
         outputs = self.critic_network(actor_outputs(self.actor_network, flat))
         actions = action_indices(flat[keys.action], outputs[keys.logits]).reshape(*unrolls.shape, 1)[:, :-1]

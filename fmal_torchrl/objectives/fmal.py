@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torchrl.objectives import LossModule
@@ -9,6 +10,7 @@ from torchrl.objectives import LossModule
 from fmal_torchrl.checks import whole_number
 from fmal_torchrl.objectives.composed import ComposedLoss
 from fmal_torchrl.objectives.map_loss import MapLoss
+from fmal_torchrl.objectives.replay import replay
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
 if TYPE_CHECKING:
@@ -60,11 +62,16 @@ class FMALLoss(ComposedLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         terms = self.rl_loss(tensordict)
-        if all(task == self.current_task for task in self.memory.tasks):
-            return self._joined(terms, {key: self.alpha.new_zeros(()) for key in self.fam_loss.out_keys})
+        alpha = self.fam_loss.alpha
+        if not self.memory.has_task_besides(self.current_task):
+            return self._joined(terms, {key: alpha.new_zeros(()) for key in self.fam_loss.out_keys})
+        return self._joined(terms, self.fam_loss(replay(self, self.batch_size, alpha.device)))
+
+    def sample(self, generator: torch.Generator | None = None) -> TensorDictBase:
+        """The stored states for one call."""
         if isinstance(self.fam_loss, MapLoss):
             self.memory.require_layer(self.fam_loss.layer)
-        return self._joined(terms, self.fam_loss(self.memory.sample(self.batch_size, exclude=self.current_task)))
+        return self.memory.sample(self.batch_size, exclude=self.current_task, generator=generator)
 
     def set_keys(self, **kwargs: NestedKey | None) -> None:
         """Rename entries. A name that both losses know, such as ``action``, means the RL loss's."""

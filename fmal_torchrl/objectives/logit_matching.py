@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 
+from fmal_torchrl.frames import to_device
 from fmal_torchrl.objectives.actor import actor_logits, device_of, require_keys
 from fmal_torchrl.objectives.attention import at_least_float32
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
@@ -48,7 +50,7 @@ class LogitMatchingLoss(StoredStateLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self.tensor_keys
         require_keys(tensordict, [keys.stored_logits])
-        tensordict = tensordict.to(device_of(self.actor_network))
+        tensordict = to_device(tensordict, device_of(self.actor_network))
         stored = tensordict.reshape(-1)
         target = stored[keys.stored_logits].detach()
         logits = actor_logits(self.actor_network, stored, keys.logits)
@@ -60,8 +62,10 @@ class LogitMatchingLoss(StoredStateLoss):
         error = self._error(at_least_float32(logits), target).reshape(tensordict.shape)
         weights = None
         if self.reduction == "mean" and (task := tensordict.get(keys.task, None)) is not None:
-            _, task_index, task_size = task.unique(return_inverse=True, return_counts=True)
-            weights = 1 / task_size[task_index].reshape(error.shape).to(error.dtype)
+            # Unlike unique(), this has a fixed shape, so it compiles and does not wait for a GPU.
+            ordered = (task := task.flatten()).sort().values
+            task_size = torch.searchsorted(ordered, task, right=True) - torch.searchsorted(ordered, task)
+            weights = 1 / task_size.reshape(error.shape).to(error.dtype)
         return TensorDict({self.out_keys[0]: self.alpha * self._reduce_loss(error, tensordict, weights=weights)})
 
     def _error(self, logits: Tensor, stored_logits: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor, nn
 
 from fmal_torchrl.checks import real_number
+from fmal_torchrl.frames import to_device
 from fmal_torchrl.objectives.actor import device_of, require_keys
 from fmal_torchrl.objectives.attention import attention_distance
 from fmal_torchrl.objectives.features import layer_name
@@ -33,7 +34,7 @@ class MapLoss(StoredStateLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         require_keys(tensordict, self.in_keys, f"Pass a sample of a {self._memory} recorded with this actor")
-        tensordict = tensordict.to(device_of(self.actor_network))
+        tensordict = to_device(tensordict, device_of(self.actor_network))
         current, stored = self._maps(tensordict.reshape(-1))
         distance = attention_distance(current, stored.detach(), self.p)
         loss = self.alpha * self._reduce_loss(distance.reshape(tensordict.shape), tensordict)

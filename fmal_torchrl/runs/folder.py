@@ -16,7 +16,8 @@ from fmal_torchrl.training.tasks import plan_sequence
 
 FORMAT_VERSION = 1
 # These say where and how a run is carried out, not what it is.
-FREE_TO_CHANGE = {"preset", "out", "continue_from", "parent_run", "device", "threads", "checkpoint_minutes", "analysis"}
+_SETUP = {"device", "compile", "threads", "checkpoint_minutes"}
+FREE_TO_CHANGE = {"preset", "out", "continue_from", "parent_run", "analysis", *_SETUP}
 _OUR_OWN = (".lock", "config.json.partial", "mlflow.db")  # What may be written before config.json.
 _PLANNING = {"tasks", "mode", "num_levels", "start_level", "shift_levels", "cycles"}
 

@@ -1,10 +1,11 @@
-"""Device, precision and chunk size for the machine at hand."""
+"""Device, precision, kernels and chunk size for the machine at hand."""
 
 import ctypes
 import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -19,9 +20,10 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 class Hardware:
     device: torch.device
     precision: torch.dtype
+    compile: str = "none"
 
     @classmethod
-    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+    def choose(cls, device: str = "auto", precision: str = "auto", compile: str = "none") -> "Hardware":
         name = device.lower()
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,14 +32,21 @@ class Hardware:
             raise ValueError(f"This machine has no device {device!r}. Choose from: auto, {', '.join(available)}.")
         chosen = torch.device(name)
         use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision == "bf16"
-        return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32)
+        return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32, compile)
 
     def fastest(self, agent: Agent) -> Agent:
         """``agent`` on this device, or a twin with the same parameters that runs faster here."""
         agent.to(self.device)
         has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)
         suits = agent.network == "impala" and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        return agent.on_onednn() if suits and has_kernels else agent
+        return agent.on_onednn() if suits and has_kernels and self.compile == "none" else agent
+
+    def compiled(self, *losses: Any) -> tuple[Any, ...]:
+        """One task's losses as they are to run."""
+        if self.compile == "none":
+            return losses
+        torch.compiler.reset()  # Earlier tasks' graphs would count towards the limit of recompilations.
+        return tuple(torch.compile(loss, mode=self.compile) for loss in losses)
 
     def chunk_size(self, network: str) -> int:
         """Frames per pass through the network: on a CPU, few enough for the activations to stay in cache."""

@@ -1,6 +1,7 @@
 """PPO's update on one rollout."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -16,13 +17,25 @@ _READ = ("pixels", "action", "action_log_prob", "state_value", "advantage", "val
 _UNREPORTED = ("ESS", "max_ratio", "mean_ratio")
 
 
+class _UnwaitingPPOLoss(ClipPPOLoss):
+    """``ClipPPOLoss`` without its two tests of a tensor's value. They wait for a GPU, and one breaks a graph."""
+
+    def __init__(self, *args: Any, clip_value: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._buffers.pop("clip_value", None)
+        object.__setattr__(self, "clip_value", clip_value)
+
+    def _get_entropy(self, dist: torch.distributions.Distribution, adv_shape: torch.Size) -> Tensor:
+        return dist.entropy().unsqueeze(-1)
+
+
 def make_ppo_loss(agent: Agent, config: PPOConfig) -> ClipPPOLoss:
-    return ClipPPOLoss(
+    return _UnwaitingPPOLoss(
         agent.actor(),
         agent.critic(),
         functional=False,
         clip_epsilon=config.clip,
-        clip_value=True,
+        clip_value=config.clip,
         entropy_coeff=config.entropy_coeff,
         loss_critic_type="l2",
         critic_coeff=config.value_coeff / 2,
@@ -40,26 +53,41 @@ def update(
     chunk_size: int,
 ) -> dict[str, float]:
     """Train on a rollout with ``loss``, which is ``ppo`` or adds terms to it. Returns mean terms."""
+    steps = optimise(ppo, loss, optimizer, rollout, config, chunk_size)
+    _require_finite({name: values for name, values in steps.items() if name.startswith(("loss_", "grad_"))})
+    return {name: values.mean().item() for name, values in steps.items()}
+
+
+def optimise(
+    ppo: ClipPPOLoss,
+    loss: LossModule,
+    optimizer: torch.optim.Optimizer,
+    rollout: TensorDictBase,
+    config: PPOConfig,
+    chunk_size: int,
+) -> dict[str, Tensor]:
+    """Each term at each optimiser step. It reads no value, so a GPU never has to be waited for."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     rollout = rollout.select(*_READ).reshape(-1)
     history = defaultdict(list)
     for _ in range(config.epochs):
-        for rows in torch.randperm(len(rollout)).tensor_split(config.minibatches):
+        for rows in torch.randperm(len(rollout), device=parameters[0].device).tensor_split(config.minibatches):
             optimizer.zero_grad()
             terms = backpropagate(ppo, loss, take_rows(rollout, rows), chunk_size)
             terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
-            _require_finite({name: value for name, value in terms.items() if name.startswith(("loss_", "grad_"))})
             optimizer.step()
             for name, value in terms.items():
                 history[name].append(value)
-    return {name: torch.stack(values).mean().item() for name, values in history.items()}
+    return {name: torch.stack(values) for name, values in history.items()}
 
 
-def _require_finite(terms: dict[str, Tensor]) -> None:
-    if not torch.stack(list(terms.values())).isfinite().all():
-        broken = ", ".join(name for name, value in terms.items() if not value.isfinite())
+def _require_finite(steps: dict[str, Tensor]) -> None:
+    """Names the terms that broke first, since after that step they all do."""
+    first = {name: int(broken[0, 0]) for name, values in steps.items() if len(broken := (~values.isfinite()).nonzero())}
+    if first:
+        names = ", ".join(name for name, step in first.items() if step == min(first.values()))
         raise FloatingPointError(
-            f"Training diverged: not finite in {broken}. No checkpoint holds this update. Try a lower ppo.lr or a "
+            f"Training diverged: not finite in {names}. No checkpoint holds this update. Try a lower ppo.lr or a "
             "lower weight, in a new out."
         )
 

@@ -53,14 +53,15 @@ class Experiment:
         tasks = dict(sequence)
         steps_per_task = config.rollouts_per_task * config.ppo.rollout_size
         self.results = Results(list(tasks), [name for name, _ in sequence], list(tasks.values()), steps_per_task)
-        self.hardware = Hardware.choose(config.device, config.precision)
+        self.hardware = Hardware.choose(config.device, config.precision, config.compile)
         self.engine = DEFAULT_ENGINE if config.engine == "auto" else config.engine
         self.games = Games(config.seed, self.engine, self.hardware.device)
         self.games.make(sequence[0][1], ("check",), 1).close()  # A missing engine or library fails here.
         torch.manual_seed(derive_seed(config.seed, "weights"))
         self.agent = Agent(config.network, self.hardware.precision).to(self.hardware.device)
         self._actor = self.agent.actor()
-        self.method = Combination(config, self.agent, len(tasks))
+        self._fast_agent = self.hardware.fastest(self.agent)
+        self.method = Combination(config, self.agent, len(tasks), self._fast_agent)
         self.checkpoints = Checkpoints(self.out, 60 * config.checkpoint_minutes)
         self.step = 0
         self._remembered = 0  # The number of tasks in the sequence that the method has recorded.
@@ -129,9 +130,9 @@ class Experiment:
             scale.moments.copy_(self._within_task["reward_moments"])
         else:
             self._inherit_network(stage, name)
-        agent = self.hardware.fastest(self.agent)
+        agent = self._fast_agent
         ppo = make_ppo_loss(agent, config.ppo)
-        loss = self.method.loss(ppo, name)
+        ppo, loss = self.hardware.compiled(ppo, self.method.loss(ppo, name))
         env = self.games.make(self._task(name), ("levels", *position), config.ppo.num_envs)
         chunk_size = self.hardware.chunk_size(config.network)
         with closing(collect_rollouts(agent, env, scale, config.ppo, config.rollouts_per_task - first)) as rollouts:
@@ -240,7 +241,7 @@ class Experiment:
         @cache
         def actor(source: int) -> TensorDictModuleBase:
             if kind == "periodic" and source == len(begun):
-                return self.hardware.fastest(self.agent).actor()
+                return self._fast_agent.actor()
             path = self.out if kind == "final" else stage_file(self.out, source)
             return self.hardware.fastest(load_agent(path, self.hardware.precision)).actor()
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 from quick import Updates, experiment, run, weights
 from safetensors.torch import load_file
+from torch._dynamo.testing import CompileCounterWithBackend
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 
@@ -79,13 +80,10 @@ def test_within_a_task_adam_and_the_reward_scale_go_on(tmp_path, monkeypatch):
     assert state["within_task"]["reward_moments"][0] == pytest.approx(1024, abs=0.01)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["float32", "bf16"])
-def test_on_cuda(tmp_path, precision):
-    words = ["device=cuda", f"precision={precision}", "network=impala", "steps_per_task=1024"]
-    words += ["method=fmal+fm+distill+clear+ewc", "memory.budget=12MB"]
-    with pytest.raises(KeyboardInterrupt):
-        experiment(tmp_path, *words).run([Updates(lambda _, updates: updates == 3)])
-    finished, updates = run(tmp_path, *words)
-    assert next(finished.agent.parameters()).is_cuda
-    assert all(updates[-1][f"train/loss_{name}"] > 0 for name in ("fam", "fm", "distill", "ewc", "policy_cloning"))
+def test_a_compiled_run_learns_what_an_eager_one_does(tmp_path, short_episodes):
+    _, expected = run(tmp_path / "eager", "precision=float32")
+    with torch.compiler.set_stance(force_backend=(backend := CompileCounterWithBackend("aot_eager"))):
+        _, updates = run(tmp_path / "compiled", "precision=float32", "compile=default")
+    assert backend.frame_count == 2  # One graph a task.
+    for name in ("loss_fam", "loss_critic", "grad_norm"):
+        assert updates[-1][f"train/{name}"] == pytest.approx(expected[-1][f"train/{name}"], rel=1e-3)

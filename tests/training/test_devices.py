@@ -1,0 +1,106 @@
+"""The GPU path. These need neither Hydra nor MLflow, so that they run wherever the library does."""
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fmal_torchrl import DistillationLoss, FeatureAttentionLoss, FMALLoss, TaskMemory
+from fmal_torchrl.config import PPOConfig, RunConfig, from_dict
+from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.training.ppo import make_ppo_loss, optimise
+from fmal_torchrl.training.sequence import Experiment
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+PPO = PPOConfig(num_envs=16, rollout_steps=32, epochs=1, minibatches=4)
+
+
+def prepared_update(device, precision=torch.float32):
+    """A function that makes four optimiser steps of PPO with two replayed terms, the same on every device."""
+    torch.manual_seed(0)
+    numbers = {key: torch.randn(32, 1) for key in ("state_value", "advantage", "value_target")}
+    pixels = torch.randint(256, (32, 3, 64, 64), dtype=torch.uint8)
+    rollout = TensorDict(numbers, [32]).update({"pixels": pixels, "action": torch.randint(15, (32,))})
+    rollout["action_log_prob"] = torch.full((32,), -2.7)
+    memory, agent = TaskMemory(), Agent("impala", precision)
+    memory.add_task(Agent("impala").actor(), rollout, "old")
+    loss = ppo = make_ppo_loss(agent, PPO)
+    for kind in (FeatureAttentionLoss, DistillationLoss):
+        loss = FMALLoss(loss, kind(agent.actor()), memory, batch_size=8)
+    loss.to(device)
+    optimizer, rollout = torch.optim.Adam(agent.parameters(), 0, fused=True), rollout.to(device)
+    return lambda: optimise(ppo, loss, optimizer, rollout, PPO, 8192)
+
+
+class Reads(TorchDispatchMode):
+    """Notes the operators that hand a value to Python or shape their output by one. On a GPU, each would wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        gathers = func is torch.ops.aten.index.Tensor and all(index.dtype == torch.long for index in args[1])
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) and not gathers:
+            self.operators.append(func)
+        return func(*args, **kwargs or {})
+
+
+def test_an_update_reads_no_value():
+    update = prepared_update("cpu")
+    with Reads() as reads:
+        terms = update()
+        assert reads.operators == []
+        assert terms["loss_fam"].min() > 0
+    assert len(reads.operators) == 1  # The assertion above.
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_an_update_on_cuda_never_waits_and_gives_the_cpus_terms(precision):
+    on_cpu, on_gpu = (prepared_update(device, precision) for device in ("cpu", "cuda"))
+    on_cpu(), on_gpu()  # The first call loads kernels.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        terms = on_gpu()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = on_cpu()
+    for name in ("loss_critic", "loss_entropy", "loss_fam"):
+        assert terms[name].mean().item() == pytest.approx(expected[name].mean().item(), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "mode"),
+    [
+        ("cpu", "auto", "none"),
+        pytest.param("cuda", "float32", "none", marks=needs_gpu),
+        *(pytest.param("cuda", "bf16", mode, marks=needs_gpu) for mode in ("none", "default", "reduce-overhead")),
+    ],
+)
+def test_every_term_trains_the_impala_cnn_across_a_resume(tmp_path, short_episodes, device, precision, mode):
+    options = {"device": device, "precision": precision, "compile": mode, "out": str(tmp_path)}
+    options |= {"method": "fmal+fm+distill+clear+ewc", "tasks": ["starpilot", "maze"], "steps_per_task": 256}
+    options |= {"ppo": {"num_envs": 4, "rollout_steps": 32, "epochs": 1, "minibatches": 2}, "adapt": {"steps": 2}}
+    options |= {"memory": {"budget": 12_000_000, "episodes": 4, "batch_size": 8}, "ewc": {"samples": 4}}
+    config, updates = from_dict(RunConfig, options | {"eval": {"episodes": 2}}), []
+
+    class StopAfterThree:
+        def on_activity(self, description):
+            if len(updates) == 3:
+                updates.append({})
+                raise KeyboardInterrupt
+
+        def on_update(self, step, metrics):
+            updates.append(metrics)
+
+        def on_evaluation(self, tasks, evaluation):
+            pass
+
+    with pytest.raises(KeyboardInterrupt):
+        Experiment(config).run([StopAfterThree()])
+    resumed = Experiment(config)
+    resumed.load_state_dict(resumed.checkpoints.load())
+    resumed.run([StopAfterThree()])
+    assert next(resumed.agent.parameters()).device.type == device
+    assert all(updates[4][f"train/loss_{name}"] > 0 for name in ("fam", "fm", "distill", "ewc", "policy_cloning"))
