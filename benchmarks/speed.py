@@ -1,0 +1,77 @@
+"""The table of docs/speed.md. Each work is timed in alternation with its peer, so run it on an idle machine.
+
+python benchmarks/speed.py [--parts PART ...] [--cleanrl 'python path/to/ppo_procgen.py'] [--device cuda]
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import speed_of_commands as commands
+import speed_of_library as library
+import torch
+from timing import Comparison, Setup
+
+from fmal_torchrl.training.hardware import keep_freed_memory
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(commands.cleanrl, library.update, library.composed, library.collection, commands.phases),
+        *(library.memory, commands.startup, commands.report, library.compiled),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "--parts", nargs="*", choices=PARTS, default=PARTS, help="by default all; none prints the table"
+    )
+    parser.add_argument("--cleanrl", default="", help="the command that runs CleanRL's ppo_procgen.py")
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--repeats", type=int, default=3, help="of a command; shorter works get three times as many")
+    parser.add_argument("--rollouts", type=int, default=1, help="in each run that is compared with CleanRL")
+    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results/speed")
+    args = parser.parse_args()
+    if "cleanrl" in args.parts and not args.cleanrl:
+        parser.error("the part cleanrl needs --cleanrl")
+    if min(args.repeats, args.rollouts) < 1:
+        parser.error("--repeats and --rollouts must be at least 1")
+    setup, folder = Setup(args.device, args.repeats, args.rollouts, args.cleanrl), args.results / args.device
+    folder.mkdir(parents=True, exist_ok=True)
+    print("| Work | Median (range) | Compared with | Median (range) | Ratio | Target |", "|---" * 6 + "|", sep="\n")
+    for part in PARTS:
+        path = folder / f"{part}.json"
+        if part in args.parts:
+            # A process of its own gives the part its own peak memory, allocator and compiled code.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                path.write_text(json.dumps(process.submit(measure, part, setup).result()) + "\n")
+        for comparison in json.loads(path.read_text())["comparisons"] if path.exists() else ():
+            print(Comparison(**comparison).row(), flush=True)
+    peaks = {path.stem: json.loads(path.read_text())["peak_gb"] for path in sorted(folder.glob("*.json"))}
+    print("\nPeak memory:", ", ".join(f"{part} {peak:.1f} GB" for part, peak in peaks.items()))
+
+
+def measure(part: str, setup: Setup) -> dict[str, object]:
+    if PARTS[part] is not library.composed:  # A user's own loop has the default allocator.
+        keep_freed_memory()
+    comparisons = [asdict(each) for each in PARTS[part](setup)]
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return {
+        "processor": torch.cuda.get_device_name()
+        if setup.device == "cuda"
+        else torch.cpu.get_capabilities()["cpu_name"],
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "peak_gb": round(peak * 1024 / 1e9, 2),
+        "comparisons": comparisons,
+    }
+
+
+if __name__ == "__main__":
+    main()

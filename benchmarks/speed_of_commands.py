@@ -1,0 +1,115 @@
+"""The parts of speed.py that start a command."""
+
+import json
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from timing import Comparison, Setup, alternate, milliseconds, run
+from torch.utils.flop_counter import FlopCounterMode
+
+from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.training.hardware import Hardware
+from fmal_torchrl.training.results import Results
+
+_TUNED_ALLOCATOR = f"env MALLOC_MMAP_THRESHOLD_={1 << 32} MALLOC_TRIM_THRESHOLD_={1 << 33}"
+_LITTLE_BUT_TRAINING = (
+    "eval.episodes=2 memory.episodes=2 memory.budget=200kB adapt.steps=1 analysis.states=0 analysis.clip_steps=0"
+)
+
+
+def command(name: str, words: str) -> list[str]:
+    return [str(Path(sys.executable).with_name(name)), *shlex.split(words)]
+
+
+def cleanrl(setup: Setup) -> Iterator[Comparison]:
+    """Both sides' rates cover collection and updates from the first step on, on unlimited easy levels."""
+    steps = setup.rollouts * PPOConfig().rollout_size
+
+    def ours(precision: str) -> tuple[float, float]:
+        words = f"preset=paper tasks=[starpilot] num_levels=0 steps_per_task={steps} {_LITTLE_BUT_TRAINING} out=run"
+        with tempfile.TemporaryDirectory() as folder:
+            _, peak = run(command("fmal-train", f"{words} device={setup.device} precision={precision}"), folder)
+            return round(Results.load(Path(folder, "run")).steps_per_second, 1), peak
+
+    works = {"float32": partial(ours, "float32"), "CleanRL": partial(time_cleanrl, setup.cleanrl, steps, setup.device)}
+    works["tuned"] = partial(time_cleanrl, f"{_TUNED_ALLOCATOR} {setup.cleanrl}", steps, setup.device)
+    hardware = Hardware.choose(setup.device)
+    if hardware.precision == torch.bfloat16:
+        works["bf16"] = partial(ours, "bf16")
+    runs = alternate(works, setup.repeats)
+    rates, peaks = ({name: [each[index] for each in runs[name]] for name in runs} for index in (0, 1))
+    best = "bf16" if "bf16" in runs else "float32"
+    for name, target in {"bf16": "5" if setup.device == "cuda" else "4", "float32": "2"}.items():
+        if name in runs:
+            yield Comparison(f"`paper`, {name}", rates[name], "CleanRL", rates["CleanRL"], "steps/s", f"≥ {target}")
+    yield Comparison(f"`paper`, {best}", rates[best], "CleanRL, tuned allocator", rates["tuned"], "steps/s")
+    yield Comparison(f"`paper`, {best}", rates[best], "Matrix-multiply limit", step_limits(hardware), "steps/s")
+    yield Comparison("Its peak memory", peaks[best], "CleanRL", peaks["CleanRL"], "GB", "≤ 0.33")
+
+
+def time_cleanrl(script: str, steps: int, device: str) -> tuple[float, float]:
+    words = f"{script} --env-id starpilot --total-timesteps {steps} --cuda {device == 'cuda'}"
+    output, peak = run(shlex.split(words))
+    return float(re.findall(r"SPS: (\d+)", output)[-1]), peak
+
+
+def step_limits(hardware: Hardware) -> list[float]:
+    """Steps per second if a step's arithmetic ran at the rate of a large matrix product."""
+    agent, frame = Agent("impala"), torch.zeros(1, 3, 64, 64, dtype=torch.uint8)
+    with FlopCounterMode(display=False) as counter:
+        agent.value(frame)
+        for _ in range(PPOConfig().epochs):
+            agent.value(frame).sum().backward()
+    size = 8192 if hardware.device.type == "cuda" else 2048
+    matrix = torch.randn(size, size, dtype=hardware.precision, device=hardware.device)
+    times = milliseconds({"product": lambda: matrix @ matrix}, 9)["product"]
+    return [round(2 * size**3 / (time / 1000) / counter.get_total_flops()) for time in times]
+
+
+def phases(setup: Setup) -> Iterator[Comparison]:
+    """One whole demo. What is not training includes the start, MLflow and the analyses."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = command("fmal-train", f"preset=demo device={setup.device} out=run")
+        whole = milliseconds({"demo": partial(run, words, folder)}, 1, warm_up=False)["demo"][0] / 1000
+        seconds = Results.load(Path(folder, "run")).seconds
+    yield Comparison("`demo`, all but training", [whole - seconds["training"]], "The whole run", [whole], "s", "≤ 0.2")
+    for phase in ("evaluation", "adaptation", "recording", "checkpoints"):
+        yield Comparison(f"Of that, {phase}", [seconds[phase]], "The whole run", [whole], "s")
+
+
+def startup(setup: Setup) -> Iterator[Comparison]:
+    works = {
+        "`fmal-train --help`": partial(run, command("fmal-train", "--help")),
+        "A mistyped option": partial(run, command("fmal-train", "sed=1"), fails=True),
+        "`import torchrl`": partial(run, command("python", "-c 'import torchrl'")),
+    }
+    *ours, (peer, peer_times) = milliseconds(works, setup.repeats).items()
+    return (Comparison(name, times, peer, peer_times, "ms", "≤ 1.3") for name, times in ours)
+
+
+def report(setup: Setup) -> Iterator[Comparison]:
+    """The study's runs of five methods, repeated under new seeds."""
+    stored = Path(__file__).parent / "results/study/main"
+    originals = [
+        json.loads((stored / f"{method}-seed{seed}/results.json").read_text())
+        for seed in range(5)
+        for method in ("fmal", "der", "distill", "fm_lm", "specialists")
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (20, 200):
+            for index in range(count):
+                results = originals[index % len(originals)]
+                (path := Path(folder, f"{count}/{index}/results.json")).parent.mkdir(parents=True)
+                path.write_text(json.dumps(results | {"config": results["config"] | {"seed": index // 5}}))
+        works = {
+            n: partial(run, command("fmal-report", f"{n} --out report --no-mlflow"), folder) for n in ("200", "20")
+        }
+        times = milliseconds(works, setup.repeats, warm_up=False)
+    yield Comparison("`fmal-report`, 200 runs", times["200"], "20 runs", times["20"], "ms", "≤ 10")

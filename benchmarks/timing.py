@@ -1,0 +1,72 @@
+"""Timing two works in alternation, and showing the result."""
+
+import os
+import shlex
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    repeats: int
+    rollouts: int
+    cleanrl: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    work: str
+    values: Sequence[float]
+    peer: str
+    peer_values: Sequence[float]
+    unit: str
+    target: str = ""
+
+    def row(self) -> str:
+        ratio = statistics.median(self.values) / statistics.median(self.peer_values)
+        cells = (self.work, self._spread(self.values), self.peer, self._spread(self.peer_values), f"{ratio:.2f}")
+        return f"| {' | '.join(cells)} | {self.target} |"
+
+    def _spread(self, values: Sequence[float]) -> str:
+        median, low, high = (f"{float(f'{pick(values):.3g}'):,g}" for pick in (statistics.median, min, max))
+        return f"{median} {self.unit}" + (f" ({low} to {high})" if len(values) > 1 else "")
+
+
+def alternate(works: Mapping[str, Callable[[], Result]], repeats: int) -> dict[str, list[Result]]:
+    rounds = [{name: work() for name, work in works.items()} for _ in range(repeats)]
+    return {name: [each[name] for each in rounds] for name in works}
+
+
+def milliseconds(
+    works: Mapping[str, Callable[[], object]], repeats: int, warm_up: bool = True
+) -> dict[str, list[float]]:
+    """The time of each work in each round, by default after one that does not count."""
+
+    def timed(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return round(1000 * (time.perf_counter() - start), 3)
+
+    times = alternate({name: lambda work=work: timed(work) for name, work in works.items()}, repeats + warm_up)
+    return {name: values[-repeats:] for name, values in times.items()}
+
+
+def run(command: Sequence[str], folder: str | None = None, fails: bool = False) -> tuple[str, float]:
+    """The command's output, and its peak resident memory in GB (on Linux)."""
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if bool(status) != fails:
+        raise RuntimeError(f"{shlex.join(command)} ended with status {status}:\n{output}")
+    return output, round(usage.ru_maxrss * 1024 / 1e9, 2)
