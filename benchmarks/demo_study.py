@@ -16,7 +16,10 @@ UNWATCHED = "eval.every=0 analysis.states=0 analysis.clip_steps=0"
 PARTS = {
     "tuning": (f"seed=100 {UNWATCHED}", ["method=ewc ewc.alpha=1,10,100"]),
     "demo/main": ("seed=0,1,2", ["method=fmal,lm,specialists"]),
-    "demo/baselines": ("seed=0", ["method=clear continue_from=", "method=distill,der,ewc,online_ewc"]),
+    "demo/baselines": (
+        "seed=0 ewc.alpha=100 clear.policy_cloning=0.01",
+        ["method=clear continue_from=", "method=distill,der,ewc,online_ewc"],
+    ),
 }
 
 

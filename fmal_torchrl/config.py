@@ -9,6 +9,7 @@ from fmal_torchrl.checks import choice, real_number, whole_number
 from fmal_torchrl.memory.compression import checked_frame_bytes
 from fmal_torchrl.memory.task_memory import SELECTIONS
 from fmal_torchrl.objectives import ewc, feature_attention, feature_matching
+from fmal_torchrl.objectives.clear import DEFAULT_POLICY_CLONING
 
 EXACT_FRAME_BYTES = 3 * 64 * 64
 
@@ -80,7 +81,7 @@ class DERConfig:
 class CLEARConfig:
     unroll: int = option(20, "Transitions of a stored unroll.", low=1)
     replay_ratio: float = option(1.0, "Replayed transitions per new one in an optimiser step.", low=1e-6, high=16)
-    policy_cloning: float = option(0.01, "Weight of the KL divergence from the stored policy.")
+    policy_cloning: float = option(DEFAULT_POLICY_CLONING, "Weight of the KL divergence from the stored policy.")
     value_cloning: float = option(0.005, "Weight of the squared difference to the stored value.")
 
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fmal_torchrl.memory.fisher_memory import FisherMemory
     from fmal_torchrl.memory.task_memory import TaskName
 
-DEFAULT_ALPHA = 100.0
+DEFAULT_ALPHA = 10.0
 
 
 class EWCLoss(WeightedLoss):
