@@ -53,8 +53,12 @@ def main() -> None:
                 path.write_text(json.dumps(process.submit(measure, part, setup).result()) + "\n")
         for comparison in json.loads(path.read_text())["comparisons"] if path.exists() else ():
             print(Comparison(**comparison).row(), flush=True)
-    peaks = {path.stem: json.loads(path.read_text())["peak_gb"] for path in sorted(folder.glob("*.json"))}
-    print("\nPeak memory:", ", ".join(f"{part} {peak:.1f} GB" for part, peak in peaks.items()))
+    for path in sorted(folder.glob("*.json")):
+        facts = json.loads(path.read_text())
+        print(
+            "\n{}: {processor}, {threads} threads, torch {torch}, peak {peak_gb} GB".format(path.stem, **facts), end=""
+        )
+    print()
 
 
 def measure(part: str, setup: Setup) -> dict[str, object]:

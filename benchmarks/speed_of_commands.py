@@ -49,9 +49,9 @@ def cleanrl(setup: Setup) -> Iterator[Comparison]:
     for name, target in {"bf16": "5" if setup.device == "cuda" else "4", "float32": "2"}.items():
         if name in runs:
             yield Comparison(f"`paper`, {name}", rates[name], "CleanRL", rates["CleanRL"], "steps/s", f"≥ {target}")
-    yield Comparison(f"`paper`, {best}", rates[best], "CleanRL, tuned allocator", rates["tuned"], "steps/s")
+            yield Comparison(f"`paper`, {name}", rates[name], "CleanRL, tuned allocator", rates["tuned"], "steps/s")
     yield Comparison(f"`paper`, {best}", rates[best], "Matrix-multiply limit", step_limits(hardware), "steps/s")
-    yield Comparison("Its peak memory", peaks[best], "CleanRL", peaks["CleanRL"], "GB", "≤ 0.33")
+    yield Comparison("Peak RAM of that training", peaks[best], "CleanRL", peaks["CleanRL"], "GB", "≤ 0.33")
 
 
 def time_cleanrl(script: str, steps: int, device: str) -> tuple[float, float]:
@@ -103,13 +103,16 @@ def report(setup: Setup) -> Iterator[Comparison]:
         for method in ("fmal", "der", "distill", "fm_lm", "specialists")
     ]
     with tempfile.TemporaryDirectory() as folder:
-        for count in (20, 200):
+        for count in (counts := (5, 20, 200)):
             for index in range(count):
                 results = originals[index % len(originals)]
                 (path := Path(folder, f"{count}/{index}/results.json")).parent.mkdir(parents=True)
                 path.write_text(json.dumps(results | {"config": results["config"] | {"seed": index // 5}}))
-        works = {
-            n: partial(run, command("fmal-report", f"{n} --out report --no-mlflow"), folder) for n in ("200", "20")
-        }
+        works = {str(n): partial(run, command("fmal-report", f"{n} --out report --no-mlflow"), folder) for n in counts}
         times = milliseconds(works, setup.repeats, warm_up=False)
     yield Comparison("`fmal-report`, 200 runs", times["200"], "20 runs", times["20"], "ms", "≤ 10")
+    late, early = (
+        [(more - fewer) / (high - low) for more, fewer in zip(times[str(high)], times[str(low)], strict=True)]
+        for low, high in ((20, 200), (5, 20))
+    )
+    yield Comparison("A further run, from 20 to 200", late, "From 5 to 20", early, "ms", "≤ 1")

@@ -52,6 +52,8 @@ def overhead(name: str, times: dict[str, list[float]], samples: int) -> Iterator
     ppo, fmal = np.array(times["PPO"]), np.array(times["FMAL"])
     target = "≤ 1.1" if samples == 2048 else ""
     yield Comparison(f"FMAL step, {name}, {samples:,} samples", times["FMAL"], "PPO step", times["PPO"], "ms", target)
+    if not target:  # In a small step, the optimiser's fixed cost would pass for the samples'.
+        return
     replayed, sample = ((1000 * each).round(1).tolist() for each in ((fmal - ppo) / REPLAYED, ppo / samples))
     yield Comparison("A replayed state in it", replayed, "A PPO sample", sample, "µs", "≤ 1.15")
 
@@ -75,6 +77,8 @@ def compiled(setup: Setup) -> Iterator[Comparison]:
 
 def composed(setup: Setup) -> Iterator[Comparison]:
     """The networks, loss and samples of recipes/compose_loss.py, which runs on the CPU, in its own inner loop."""
+    if setup.device != "cpu":
+        return
     sys.argv[1:] = ["--games", GAME, "--steps-per-task", "1", "--adapt-steps", "1"]
     with contextlib.redirect_stdout(io.StringIO()):
         script = runpy.run_path(str(Path(__file__).parents[1] / "recipes/compose_loss.py"))

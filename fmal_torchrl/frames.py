@@ -20,10 +20,14 @@ def take_rows(batch: TensorDictBase, index: Tensor) -> TensorDictBase:
     return batch.apply(lambda values: take(values, index), batch_size=index.shape)
 
 
-def to_device(batch: TensorDictBase, device: torch.device) -> TensorDictBase:
+def to_device(batch: TensorDictBase, device: torch.device | None) -> TensorDictBase:
     """``batch.to(device)``. A copy to a GPU goes through pinned memory, and so does not wait for queued work."""
+    if device is None:
+        return batch
     if device.type == "cuda" and not torch.compiler.is_compiling():
-        batch = batch.apply(lambda values: values.pin_memory() if values.is_cpu else values)
+        batch = batch.apply(
+            lambda values: torch.empty_like(values, pin_memory=True).copy_(values) if values.is_cpu else values
+        )
     return batch.to(device)
 
 

@@ -50,6 +50,8 @@ class TaskMemory(TensorDictReplayBuffer):
         seed: decides the actions played in recording, the states kept and the samples drawn.
     """
 
+    _has_several = False
+
     def __init__(
         self,
         per_task: int | None = None,
@@ -78,7 +80,6 @@ class TaskMemory(TensorDictReplayBuffer):
         self.layer: str | None = None
         self._rows = TensorDict(batch_size=[0])
         self._sizes: dict[TaskName, int] = {}
-        self._has_several = False
         self._generator = torch.Generator().manual_seed(derive_seed(self.seed, "sample"))
 
     @property

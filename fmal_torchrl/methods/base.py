@@ -30,7 +30,6 @@ class Run:
     tasks: int  # The number of distinct tasks.
     memory: TaskMemory  # Recorded after each task if some method sets `stores_states`.
     budget: int  # The bytes that a method with `has_own_store` may fill.
-    fast_actor: TensorDictModuleBase  # `actor`'s weights on kernels that hooks and torch.func cannot look into.
 
 
 class Method:

@@ -30,7 +30,7 @@ class CLEAR(Method):
     def loss(self, rl_loss: LossModule, task: str) -> LossModule:
         ppo, clear = self.run.config.ppo, self.run.config.clear
         replay = CLEARLoss(
-            self.run.fast_actor,
+            self.run.actor,
             self.run.agent.critic(),
             gamma=ppo.gamma,
             value_coeff=ppo.value_coeff,

@@ -25,7 +25,7 @@ class Combination:
     the parts' fixed needs leave of ``memory.budget``.
     """
 
-    def __init__(self, config: RunConfig, agent: Agent, tasks: int, fast_agent: Agent | None = None) -> None:
+    def __init__(self, config: RunConfig, agent: Agent, tasks: int) -> None:
         classes, actor = find_parts(config.method), agent.actor()
         kinds = classes.values()
         self.stores_states, self.stores = any(kind.stores_states for kind in kinds), _count_stores(kinds)
@@ -46,7 +46,7 @@ class Combination:
         total = max(share // state_bytes, 1)
         rows["teacher_share"] = teacher_share(config, kinds)
         self.memory = TaskMemory(total=total, selection=config.memory.selection, seed=config.seed, **rows)
-        self._run = Run(config, agent, actor, tasks, self.memory, share, (fast_agent or agent).actor())
+        self._run = Run(config, agent, actor, tasks, self.memory, share)
         self.parts = {name: kind(self._run) for name, kind in classes.items()}
 
     def loss(self, rl_loss: LossModule, task: str) -> LossModule:
@@ -62,7 +62,7 @@ class Combination:
         if self.stores_states:
             episodes = self._run.config.memory.episodes
             with closing(make_env(episodes)) as env:
-                self.memory.record(self._run.fast_actor, env, task, episodes=episodes)
+                self.memory.record(self._run.actor, env, task, episodes=episodes)
         for part in self.parts.values():
             part.remember(task, make_env)
 

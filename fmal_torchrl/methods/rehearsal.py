@@ -21,7 +21,7 @@ class Rehearsal(Method):
 
     def loss(self, rl_loss: LossModule, task: str) -> LossModule:
         config = self.run.config
-        term = self.term(self.run.fast_actor, **asdict(getattr(config, self.reads[0])))
+        term = self.term(self.run.actor, **asdict(getattr(config, self.reads[0])))
         loss = FMALLoss(rl_loss, term, self.run.memory, batch_size=config.memory.batch_size)
         loss.current_task = task
         return loss

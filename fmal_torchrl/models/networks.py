@@ -1,6 +1,5 @@
 """The recipe's networks: a CNN, one hidden layer, and policy and value outputs."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -59,31 +58,24 @@ NETWORKS: dict[str, Callable[[], list[nn.Module]]] = {"impala": impala_layers, "
 
 
 class Cnn(nn.Sequential):
-    """uint8 frames to feature maps, computed channels-last in the given precision."""
+    """uint8 frames to feature maps, computed channels-last in the given precision.
+
+    With ``on_onednn``, the IMPALA CNN works on oneDNN's own tensors, whose pooling is several times as fast as
+    torch's on a CPU. Inner hooks, second derivatives, ``torch.func`` and ``torch.compile`` cannot use those.
+    """
 
     precision = torch.float32
+    on_onednn = False
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype != torch.uint8:
             raise TypeError(f"This network scales uint8 frames itself, but got {input.dtype}. Drop ToTensorImage.")
         frames = input.reshape(-1, *input.shape[-3:]) if input.ndim != 4 else input
+        layout = torch.contiguous_format if self.on_onednn else torch.channels_last
         with _computing_in(self.precision, input):
-            features = self._features(frames)
+            scaled = frames.to(self.precision, memory_format=layout).div_(255)
+            features = super().forward(scaled.to_mkldnn()).to_dense() if self.on_onednn else super().forward(scaled)
         return features if input.ndim == 4 else features.reshape(input.shape[:-3] + features.shape[1:])
-
-    def _features(self, frames: Tensor) -> Tensor:
-        return super().forward(frames.to(self.precision, memory_format=torch.channels_last).div_(255))
-
-
-class OneDnnCnn(Cnn):
-    """The IMPALA CNN on oneDNN's own tensors, which it pools several times as fast as torch's CPU kernel does.
-
-    Those tensors are opaque to hooks on inner layers, ``torch.func`` and ``torch.compile``.
-    """
-
-    def _features(self, frames: Tensor) -> Tensor:
-        scaled = frames.to(self.precision, memory_format=torch.contiguous_format).div_(255)
-        return nn.Sequential.forward(self, scaled.to_mkldnn()).to_dense()
 
 
 class Hidden(nn.Linear):
@@ -120,13 +112,6 @@ class Agent(nn.Module):
                 )
         self.reset_outputs()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def on_onednn(self) -> "Agent":
-        """An agent with the same parameters, whose CNN is a :class:`OneDnnCnn`."""
-        twin = copy.copy(self)
-        twin._modules = self._modules | {"cnn": OneDnnCnn(*self.cnn)}
-        twin.cnn.precision = self.cnn.precision
-        return twin
 
     def reset_outputs(self) -> None:
         """Draw fresh policy and value layers: the policy is again close to uniform."""

@@ -100,6 +100,8 @@ class CLEARLoss(LossModule):
                 next_state_value=outputs[keys.value][:, 1:],
                 reward=stored["next", keys.reward],
                 done=stored[self._done],
+                rho_thresh=value.new_ones(()),  # Numbers would be copied to a GPU, which waits for it.
+                c_thresh=value.new_ones(()),
             )
         vtrace = (
             -(advantage * log_prob).mean()

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictParams
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 
@@ -63,7 +63,8 @@ class ComposedLoss(LossModule):
                 leaves = {key: copy.deepcopy(leaf, memo) for key, leaf in module.items(True, True)}
                 memo[id(module)] = TensorDictParams(TensorDict(leaves, module.batch_size), no_convert=True)
         duplicate = memo[id(self)] = type(self).__new__(type(self))
-        duplicate.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        # Unlike __dict__, this leaves out what compile() made, which would go on running the original.
+        duplicate.__dict__.update(copy.deepcopy(nn.Module.__getstate__(self), memo))
         return duplicate
 
     @property

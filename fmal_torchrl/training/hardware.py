@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,11 +36,11 @@ class Hardware:
         return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32, compile)
 
     def fastest(self, agent: Agent) -> Agent:
-        """``agent`` on this device, or a twin with the same parameters that runs faster here."""
-        agent.to(self.device)
+        """Move ``agent`` to this device and its fastest kernels. See :class:`Cnn` for what those rule out."""
         has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)
         suits = agent.network == "impala" and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        return agent.on_onednn() if suits and has_kernels and self.compile == "none" else agent
+        agent.cnn.on_onednn = suits and has_kernels
+        return agent.to(self.device)
 
     def compiled(self, *losses: Any) -> tuple[Any, ...]:
         """One task's losses as they are to run."""
@@ -50,6 +51,8 @@ class Hardware:
 
     def chunk_size(self, network: str) -> int:
         """Frames per pass through the network: on a CPU, few enough for the activations to stay in cache."""
+        if self.compile == "reduce-overhead":
+            return sys.maxsize  # A second replay of a CUDA graph would overwrite the gradients of the first.
         if self.device.type == "cuda":
             return 8192
         return 256 if network == "impala" else 512

@@ -59,9 +59,10 @@ class Experiment:
         self.games.make(sequence[0][1], ("check",), 1).close()  # A missing engine or library fails here.
         torch.manual_seed(derive_seed(config.seed, "weights"))
         self.agent = Agent(config.network, self.hardware.precision).to(self.hardware.device)
+        if config.compile == "none" and ":" not in config.method:  # A user's method may look inside the CNN.
+            self.hardware.fastest(self.agent)
         self._actor = self.agent.actor()
-        self._fast_agent = self.hardware.fastest(self.agent)
-        self.method = Combination(config, self.agent, len(tasks), self._fast_agent)
+        self.method = Combination(config, self.agent, len(tasks))
         self.checkpoints = Checkpoints(self.out, 60 * config.checkpoint_minutes)
         self.step = 0
         self._remembered = 0  # The number of tasks in the sequence that the method has recorded.
@@ -130,12 +131,13 @@ class Experiment:
             scale.moments.copy_(self._within_task["reward_moments"])
         else:
             self._inherit_network(stage, name)
-        agent = self._fast_agent
-        ppo = make_ppo_loss(agent, config.ppo)
+        ppo = make_ppo_loss(self.agent, config.ppo)
         ppo, loss = self.hardware.compiled(ppo, self.method.loss(ppo, name))
         env = self.games.make(self._task(name), ("levels", *position), config.ppo.num_envs)
         chunk_size = self.hardware.chunk_size(config.network)
-        with closing(collect_rollouts(agent, env, scale, config.ppo, config.rollouts_per_task - first)) as rollouts:
+        with closing(
+            collect_rollouts(self.agent, env, scale, config.ppo, config.rollouts_per_task - first)
+        ) as rollouts:
             for done in range(first, config.rollouts_per_task):
                 if done and config.eval.every and done * size % config.eval.every < size:
                     self._evaluate("periodic", self.step)
@@ -241,7 +243,7 @@ class Experiment:
         @cache
         def actor(source: int) -> TensorDictModuleBase:
             if kind == "periodic" and source == len(begun):
-                return self._fast_agent.actor()
+                return self.agent.actor()
             path = self.out if kind == "final" else stage_file(self.out, source)
             return self.hardware.fastest(load_agent(path, self.hardware.precision)).actor()
 

@@ -1,12 +1,18 @@
+import copy
+from pathlib import Path
+
 import pytest
 import torch
+from quick import experiment
 from tensordict import TensorDict
 from torch.nn.functional import cosine_similarity
 
-from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory
+from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory, adapt_policy
 from fmal_torchrl.envs import make_procgen
 from fmal_torchrl.models.networks import Agent
 from fmal_torchrl.training.hardware import Hardware
+
+RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +24,28 @@ def states():
 
 def twins(precision):
     agent = Agent("impala", precision)
-    twin = Hardware(torch.device("cpu"), precision).fastest(agent)
-    if twin is agent:
-        pytest.skip("This processor has no such oneDNN kernels.")
-    with torch.no_grad():  # After the twin was made, and with biases that are not zero.
+    with torch.no_grad():  # So that the biases are not zero.
         for parameter in agent.parameters():
             parameter.add_(torch.randn_like(parameter) / 50)
+    twin = Hardware(torch.device("cpu"), precision).fastest(copy.deepcopy(agent))
+    if not twin.cnn.on_onednn:
+        pytest.skip("This processor has no such oneDNN kernels.")
     return agent, twin
+
+
+def test_a_users_method_gets_a_cnn_that_it_can_look_into(tmp_path):
+    agent = experiment(tmp_path, "network=impala", f"method={RECIPES}/custom_method.py:AnchorCnn").agent
+    seen = []
+    agent.cnn[0].register_forward_hook(lambda _, inputs, output: seen.append(output.abs().sum()))
+    agent.value(torch.ones(1, 3, 64, 64, dtype=torch.uint8))
+    assert seen[0] > 0
+
+
+def test_adaptation_fits_the_same_logits(states):
+    memory = TaskMemory()
+    memory.add_task(Agent("impala").actor(), states, "old")
+    plain, fast = (adapt_policy(agent.actor(), memory, steps=3, lr=1e-5) for agent in twins(torch.float32))
+    torch.testing.assert_close(*(policy(states.copy())["logits"] for policy in (plain, fast)), atol=1e-3, rtol=0)
 
 
 def test_values_and_gradients_equal_those_of_torchs_kernels(states):

@@ -141,7 +141,7 @@ def test_terms_stack_and_each_keeps_its_own_settings():
     loss = FMALLoss(AddedLoss(inner, penalty := EWCLoss(actor, fisher)), DistillationLoss(actor), second)
     loss.alpha, loss.entropy_coeff = 5, 0.5
     loss.set_keys(advantage="adv")
-    assert (inner.alpha, penalty.alpha, loss.alpha, inner.rl_loss.entropy_coeff) == (2, 100, 5, 0.5)
+    assert (inner.alpha, penalty.alpha, loss.alpha, inner.rl_loss.entropy_coeff) == (2, 10, 5, 0.5)
     assert (inner.memory, inner.batch_size, loss.memory, loss.batch_size) == (first, 3, second, 64)
     batch = random_states(4).update(
         TensorDict(adv=torch.ones(4, 1), value_target=torch.ones(4, 1), action_log_prob=-torch.ones(4))

@@ -67,6 +67,16 @@ def test_an_actor_never_gets_the_graph_of_another_with_the_same_layers():
         assert (torch.compile(loss, fullgraph=True, backend="aot_eager")(rows) == loss(rows)).all()
 
 
+def test_a_copy_of_a_loss_compiled_in_place_trains_itself(batch):
+    loss = make_loss()
+    loss.compile(backend="aot_eager")
+    duplicate = copy.deepcopy(loss)
+    duplicate.alpha = 0
+    terms, gradients = terms_and_gradients(duplicate, batch)
+    assert terms["loss_fam"] == 0
+    assert all(gradient.any() for gradient in gradients)
+
+
 def test_one_compiled_loss_follows_a_long_sequence(batch):
     eager, backend = make_loss(tasks=()), CompileCounterWithBackend("aot_eager")
     loss = copy.deepcopy(eager)
