@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -38,23 +40,22 @@ def rollout(agent):
     return rollout.exclude("next", "logits").reshape(-1)
 
 
-def test_advantages_and_returns_equal_a_plain_calculation(agent):
-    collected = [
-        (rollout.clone().reshape(4, 64), returns)
-        for rollout, returns in collect_rollouts(agent, make_procgen("starpilot", num_envs=4), ScaleReward(), CONFIG, 3)
-    ]
+@pytest.mark.parametrize("length", [64, 99, 37])  # Collected in two pieces, three, and one.
+def test_advantages_and_returns_equal_a_plain_calculation(agent, length):
+    config, env = replace(CONFIG, rollout_steps=length), make_procgen("starpilot", num_envs=4)
+    collected = [(each.clone(), returns) for each, returns in collect_rollouts(agent, env, ScaleReward(), config, 4)]
     actions = iter(torch.cat([rollout["action"] for rollout, _ in collected], 1).T)
     env = make_procgen("starpilot", num_envs=4).append_transform(ScaleReward())
-    replay = env.rollout(3 * 64, scripted(actions), break_when_any_done=False)
+    replay = env.rollout(4 * length, scripted(actions), break_when_any_done=False)
     assert sum(len(returns) for _, returns in collected) == replay["next", "done"].sum() > 3
     assert all(returns.equal(returns.round()) for _, returns in collected)  # Raw, not scaled.
-    for (rollout, _), steps in zip(collected, replay.split(64, 1), strict=True):
+    for (rollout, _), steps in zip(collected, replay.split(length, 1), strict=True):
         with torch.no_grad():
             log_probs, value = outputs(agent, steps["pixels"])
             _, next_value = outputs(agent, steps["next", "pixels"])
         alive, reward = ~steps["next", "done"][..., 0], steps["next", "reward"][..., 0]
-        expected, running = torch.zeros(4, 64), 0
-        for t in reversed(range(64)):
+        expected, running = torch.zeros(4, length), 0
+        for t in reversed(range(length)):
             surprise = reward[:, t] + 0.999 * alive[:, t] * next_value[:, t] - value[:, t]
             expected[:, t] = running = surprise + 0.999 * 0.95 * alive[:, t] * running
         assert rollout["pixels"].equal(steps["pixels"])
