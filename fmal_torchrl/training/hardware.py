@@ -39,7 +39,7 @@ class Hardware:
         """Move ``agent`` to this device and its fastest kernels. See :class:`Cnn` for what those rule out."""
         has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)
         suits = agent.network == "impala" and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        agent.cnn.on_onednn = suits and has_kernels
+        agent.cnn.on_onednn = suits and has_kernels and self.compile == "none"
         return agent.to(self.device)
 
     def compiled(self, *losses: Any) -> tuple[Any, ...]:

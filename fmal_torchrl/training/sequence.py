@@ -59,7 +59,7 @@ class Experiment:
         self.games.make(sequence[0][1], ("check",), 1).close()  # A missing engine or library fails here.
         torch.manual_seed(derive_seed(config.seed, "weights"))
         self.agent = Agent(config.network, self.hardware.precision).to(self.hardware.device)
-        if config.compile == "none" and ":" not in config.method:  # A user's method may look inside the CNN.
+        if ":" not in config.method:  # A user's method may look inside the CNN.
             self.hardware.fastest(self.agent)
         self._actor = self.agent.actor()
         self.method = Combination(config, self.agent, len(tasks))

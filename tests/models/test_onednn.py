@@ -41,6 +41,10 @@ def test_a_users_method_gets_a_cnn_that_it_can_look_into(tmp_path):
     assert seen[0] > 0
 
 
+def test_a_cnn_that_is_to_be_compiled_stays_on_torchs_tensors():
+    assert not Hardware.choose("cpu", "float32", "default").fastest(Agent("impala")).cnn.on_onednn
+
+
 def test_adaptation_fits_the_same_logits(states):
     memory = TaskMemory()
     memory.add_task(Agent("impala").actor(), states, "old")
