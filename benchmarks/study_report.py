@@ -72,6 +72,8 @@ class Scores:
         table = Table.over_seeds("", "", [self.rows[label] for label in labels], self.columns(labels, COLUMNS))
         for label, row in zip(labels, table.rows, strict=True):
             row[-2:] = [float(np.median(list(self.of(label, key).values()))) for key in COLUMNS[-2:]]
+            if slow := sum(trial.results.setup["precision"] == "float32" for trial in self.rows[label].trials):
+                row[0] = f"{label} ({slow} in float32)"
         return table
 
     def returns(self, labels: list[str]) -> Table:

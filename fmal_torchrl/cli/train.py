@@ -1,5 +1,6 @@
 """``fmal-train``: one run of the recipe, or a sweep."""
 
+import gc
 import secrets
 import shlex
 import sys
@@ -21,7 +22,9 @@ _SWEEP_FLAGS = {"-m", "--multirun"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        gc.freeze()  # Searching torch's modules for garbage would take a second at exit.
     if {"-h", "--help"} & set(arguments):
         print(help_text())
         return

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import sys
 from collections.abc import Iterator, Sequence
@@ -121,11 +122,13 @@ ENGINES: dict[str, tuple[type[Engine], str]] = {
     "envpool": (EnvPoolEngine, "envpool"),
     "openai": (OpenAIEngine, "procgen"),
 }
-DEFAULT_ENGINE = "envpool" if sys.version_info >= (3, 11) else "openai"
+DEFAULT_ENGINE = os.environ.get("FMAL_ENGINE", "").strip().lower() or (
+    "envpool" if sys.version_info >= (3, 11) else "openai"
+)
 
 
 def find_engine(name: str | None) -> type[Engine]:
-    """The engine of that name, or by default the one that this Python installs."""
+    """The engine of that name, or by default that of ``FMAL_ENGINE``, or the one that this Python installs."""
     name = choice("engine", name or DEFAULT_ENGINE, ENGINES)
     engine, package = ENGINES[name]
     if importlib.util.find_spec(package) is None:

@@ -1,4 +1,6 @@
 import json
+import runpy
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +11,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import check_env_specs
 from toys import scripted
 
-from fmal_torchrl.envs import GAMES, make_procgen
+from fmal_torchrl.envs import GAMES, engines, make_procgen
 from fmal_torchrl.envs.engines import DEFAULT_ENGINE, explaining_missing_libraries
 from fmal_torchrl.envs.games import LEVEL_LIMIT, Task
 
@@ -146,9 +148,17 @@ def test_bad_options_are_refused(options, message):
         make_procgen(**{"game": "coinrun"} | options)
 
 
-def test_the_other_pythons_engine_is_explained():
+@pytest.mark.parametrize("engine", engines.ENGINES)
+def test_an_engine_that_is_not_installed_is_explained(monkeypatch, engine):
+    monkeypatch.setitem(sys.modules, engines.ENGINES[engine][1], None)
     with pytest.raises(ImportError, match="on Python 3.10"):
-        make_procgen("maze", engine={"envpool": "openai", "openai": "envpool"}[DEFAULT_ENGINE])
+        make_procgen("maze", engine=engine)
+
+
+@pytest.mark.parametrize(("typed", "engine"), [("OpenAI", "openai"), ("envpool ", "envpool")])
+def test_the_environment_names_the_default_engine(monkeypatch, typed, engine):
+    monkeypatch.setenv("FMAL_ENGINE", typed)
+    assert runpy.run_path(engines.__file__)["DEFAULT_ENGINE"] == engine
 
 
 @pytest.mark.parametrize(("library", "package"), [("libGL.so.1", "libgl1"), ("libgthread-2.0.so.0", "libglib2.0-0")])
