@@ -81,7 +81,7 @@ def ablations() -> Iterator[Run]:
     for seed in SEEDS:
         yield small("main", "der", seed).then("ablations", "der+fmal_plus consolidate.teacher_share=0")
     for seed in BUDGET_SEEDS:
-        for method in (FM_WITH_EQUAL_STATES, "fam+fmal_plus", "der+fmal_plus"):
+        for method in (FM_WITH_EQUAL_STATES, "fam+fmal_plus"):
             yield small("ablations", method, seed)
         for option in ("consolidate.teacher_share=0", "memory.selection=even", "memory.frame_bytes=0"):
             yield small("main", LM, seed).then("ablations", f"fmal_plus {option}")

@@ -31,7 +31,6 @@ COMPARISONS = [
     ("fmal_plus", "der"),
     ("fmal_plus", "lm"),
     ("fam+fmal_plus", "fmal_plus"),
-    ("der+fmal_plus", "fmal_plus"),
     ("der+fmal_plus consolidate.teacher_share=0", "der"),
     ("fmal", "fmal fresh_outputs=false"),
     ("finetune", "finetune fresh_outputs=false"),
