@@ -91,8 +91,7 @@ def budgets() -> Iterator[Run]:
     for seed in BUDGET_SEEDS:
         for option in (f"memory.budget={budget}" for budget in BUDGETS):
             yield from (small("budgets", f"{method} {option}", seed) for method in ("fmal", BEST_BASELINE))
-            for method in (LM, "fmal_plus"):
-                yield small("main", LM, seed).then("budgets", f"{method} {option}")
+            yield small("main", LM, seed).then("budgets", f"{LM} {option}")
 
 
 def confirmation(part: str, first: Run, protocol: str, lm: str, *more: str) -> Iterator[Run]:

@@ -138,7 +138,7 @@ def differences_table(scores: Scores) -> Table:
 
 def budget_curves(scores: Scores) -> tuple[dict[str, dict[int, Estimate]], int]:
     """Per method the score at each budget, on the seeds that all of them have, and the number of those."""
-    curves: dict[str, dict[int, dict[int, float]]] = {name: {} for name in ("fmal", BEST_BASELINE, "lm", "fmal_plus")}
+    curves: dict[str, dict[int, dict[int, float]]] = {name: {} for name in ("fmal", BEST_BASELINE, "lm")}
     for label, row in scores.rows.items():
         if row.method in curves and all(word.startswith("memory.budget") for word in label.split()[1:]):
             curves[row.method][row.trials[0].settings["memory.budget"]] = scores.of(label)

@@ -183,9 +183,10 @@ def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp
     assert None not in extended["untrained_unseen"] + extended["returns_unseen"][0]
 
 
-def test_a_run_of_format_1_opens_and_resumes(tmp_path, store, capsys):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version):
     with (
-        lzma.open(Path(__file__).parents[1] / "data/format_1/runs.tar.xz") as file,
+        lzma.open(Path(__file__).parents[1] / f"data/format_{version}/runs.tar.xz") as file,
         tarfile.open(fileobj=file) as archive,
     ):
         for member in archive:
@@ -199,8 +200,10 @@ def test_a_run_of_format_1_opens_and_resumes(tmp_path, store, capsys):
     main([f"config={tmp_path / 'stopped/config.json'}", f"out={tmp_path / 'stopped'}"])
     assert "at step 1,536" in capsys.readouterr().err
     resumed = Results.load(tmp_path / "stopped")
-    assert (resumed.of_kind("after_task")[0].train, resumed.memory_bytes) == (
-        stored["returns"][0],
-        stored["memory_bytes"],
-    )
+    assert resumed.of_kind("after_task")[0].train == stored["returns"][0]
+    assert resumed.memory_bytes == pytest.approx(stored["memory_bytes"], abs=1000)  # Teachers' sizes vary.
+    whole, carried = (TaskMemory().load(tmp_path / name) for name in ("finished", "stopped"))
+    first = slice(whole.sizes["starpilot"])
+    assert (whole[first] == carried[first]).all()
+    assert list(carried.teachers) == list(whole.teachers) == ["starpilot", "bossfight"] * (version - 1)
     assert logged_run(store, tmp_path / "stopped") == ("FINISHED", [512, 1024, 1536, 2048])
