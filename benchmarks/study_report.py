@@ -75,10 +75,13 @@ class Scores:
                 row[0] = f"{label} ({slow} in float32)"
         return table
 
-    def returns(self, labels: list[str]) -> Table:
+    def returns(self, labels: list[str], unseen: bool = False) -> Table:
         rows = [self.rows[label] for label in labels]
-        tasks = enumerate(rows[0].trials[0].results.tasks)
-        columns = {task: [[trial.final.train[index] for trial in row.trials] for row in rows] for index, task in tasks}
+        columns = {
+            task + suffix: [[getattr(trial.final, levels)[index] for trial in row.trials] for row in rows]
+            for levels, suffix in [("train", ""), ("unseen", ", unseen")][: 1 + unseen]
+            for index, task in enumerate(rows[0].trials[0].results.tasks)
+        }
         return Table.over_seeds("", "", rows, columns)
 
 
@@ -103,7 +106,7 @@ def main() -> None:
     if (levels := scores("levels")).rows:
         tables["Levels"] = levels.table(levels.ranked())
     if (impala := scores("impala")).rows:
-        tables["IMPALA"] = impala.returns(list(impala.rows))
+        tables["IMPALA"] = impala.returns(list(impala.rows), unseen=True)
     for title, table in tables.items():
         print(f"{title}\n\n{table.markdown()}".replace("\\_", "_"))
     ranked = methods.ranked()
