@@ -183,8 +183,9 @@ def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp
     assert None not in extended["untrained_unseen"] + extended["returns_unseen"][0]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version):
+# A teacher is deflated, so its size varies with the weights that the resumed run ends with.
+@pytest.mark.parametrize(("version", "teachers", "spare_bytes"), [(1, [], 0), (2, ["starpilot", "bossfight"], 1000)])
+def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, teachers, spare_bytes):
     with (
         lzma.open(Path(__file__).parents[1] / f"data/format_{version}/runs.tar.xz") as file,
         tarfile.open(fileobj=file) as archive,
@@ -201,9 +202,9 @@ def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version):
     assert "at step 1,536" in capsys.readouterr().err
     resumed = Results.load(tmp_path / "stopped")
     assert resumed.of_kind("after_task")[0].train == stored["returns"][0]
-    assert resumed.memory_bytes == pytest.approx(stored["memory_bytes"], abs=1000)  # Teachers' sizes vary.
+    assert abs(resumed.memory_bytes - stored["memory_bytes"]) <= spare_bytes
     whole, carried = (TaskMemory().load(tmp_path / name) for name in ("finished", "stopped"))
     first = slice(whole.sizes["starpilot"])
     assert (whole[first] == carried[first]).all()
-    assert list(carried.teachers) == list(whole.teachers) == ["starpilot", "bossfight"] * (version - 1)
+    assert list(carried.teachers) == list(whole.teachers) == teachers
     assert logged_run(store, tmp_path / "stopped") == ("FINISHED", [512, 1024, 1536, 2048])
