@@ -77,9 +77,10 @@ class Scores:
 
     def returns(self, labels: list[str], unseen: bool = False) -> Table:
         rows = [self.rows[label] for label in labels]
+        suffixes = {"train": "", "unseen": ", unseen"} if unseen else {"train": ""}
         columns = {
             task + suffix: [[getattr(trial.final, levels)[index] for trial in row.trials] for row in rows]
-            for levels, suffix in [("train", ""), ("unseen", ", unseen")][: 1 + unseen]
+            for levels, suffix in suffixes.items()
             for index, task in enumerate(rows[0].trials[0].results.tasks)
         }
         return Table.over_seeds("", "", rows, columns)
