@@ -1,9 +1,11 @@
-PYTHON ?= python3
-PYTHON_310 ?= python3.10
+VERSION := $(strip $(shell cat .python-version))
+PYTHON ?= python$(VERSION)
 
-.PHONY: install demo test test-openai lock
+.PHONY: install install-openai demo test lock
 
 install: .venv/.installed
+
+install-openai: .venv/.installed-openai
 
 demo: install
 	.venv/bin/fmal-train preset=demo
@@ -14,18 +16,20 @@ test: install
 	.venv/bin/mypy
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# OpenAI's engine has wheels only up to Python 3.10.
-test-openai: .venv-openai/.installed
-	.venv-openai/bin/pytest tests/envs tests/cli/test_smoke_run.py
+# This replaces an environment of another Python, whose packages would not load.
+.venv/bin/python$(VERSION):
+	@$(if $(shell $(PYTHON) --version 2>/dev/null),,$(error Python $(VERSION) is missing: run `uv python install $(VERSION)`, or get it from python.org))
+	$(PYTHON) -m venv --clear .venv
 
-.venv-openai/.installed: override PYTHON = $(PYTHON_310)
+.venv/.installed: pyproject.toml constraints.txt .python-version | .venv/bin/python$(VERSION)
+	.venv/bin/python -m pip install -qq $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
+	@touch $@
 
-.venv/.installed .venv-openai/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
-	touch $@
+.venv/.installed-openai: fmal_torchrl/envs/openai_package.py | .venv/.installed
+	.venv/bin/fmal-install-openai
+	@touch $@
 
-# Keeps the pins that still fit pyproject.toml. Needs uv.
+# Pins the newest versions that fit pyproject.toml. Needs uv.
 lock:
-	uv pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.10 \
+	uv pip compile --quiet pyproject.toml --extra dev --upgrade --universal --python-version $(VERSION) \
 		--no-annotate --no-header --output-file constraints.txt

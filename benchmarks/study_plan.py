@@ -32,13 +32,13 @@ class Run:
     protocol: str
     seed: int
     method: str  # With any options of its own.
-    source: "Run | None" = None
+    source: Run | None = None
 
     @property
     def name(self) -> str:
         return f"{self.method.replace(' ', '-')}-seed{self.seed}"
 
-    def then(self, part: str, method: str, protocol: str = "") -> "Run":
+    def then(self, part: str, method: str, protocol: str = "") -> Run:
         """A run that starts where this one ended: it trains only the tasks that ``protocol`` adds."""
         return Run(part, protocol or self.protocol, self.seed, method, self)
 

@@ -8,11 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import torch
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Comparison:
         return f"{median} {self.unit}" + (f" ({low} to {high})" if len(values) > 1 else "")
 
 
-def alternate(works: Mapping[str, Callable[[], Result]], repeats: int) -> dict[str, list[Result]]:
+def alternate[Result](works: Mapping[str, Callable[[], Result]], repeats: int) -> dict[str, list[Result]]:
     rounds = [{name: work() for name, work in works.items()} for _ in range(repeats)]
     return {name: [each[name] for each in rounds] for name in works}
 

@@ -4,11 +4,32 @@ import pytest
 import torch
 from torchrl.envs import StepCounter
 
+from fmal_torchrl.envs.engines import ENGINES
+from fmal_torchrl.envs.openai_package import import_procgen
 from fmal_torchrl.tracking.store import Store
 from fmal_torchrl.training.games import Games
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request, monkeypatch):
+    """Each engine in turn, as the default."""
+    if request.param == "openai":
+        request.getfixturevalue("openai_engine")
+    monkeypatch.setenv("FMAL_ENGINE", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def openai_engine():
+    try:
+        import_procgen()
+    except ImportError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("needs `make install-openai`")
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 _RESAMPLES = 10_000
 # A divisor counts as zero unless it is this many standard errors above it.
 _STANDARD_ERRORS = 2

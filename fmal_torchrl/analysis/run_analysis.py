@@ -63,10 +63,8 @@ class _FinishedRun:
     def __init__(self, out: Path, config: RunConfig, results: Results) -> None:
         self.out, self.config, self.results = out, config, results
         # In the run's own precision, a network that has not changed gives the stored maps exactly.
-        self.hardware = Hardware.choose(
-            config.device, "bf16" if results.setup["precision"] == "bfloat16" else "float32"
-        )
-        self.games = Games(config.seed, None if config.engine == "auto" else config.engine, self.hardware.device)
+        self.hardware = Hardware.choose(config.device, results.setup["precision"])
+        self.games = Games(config.seed, results.setup["engine"], self.hardware.device)
         self.memory = TaskMemory().load(out) if (out / "memory.safetensors").exists() else None
 
     def actor(self, path: Path) -> Any:
@@ -93,7 +91,7 @@ def _follow_states(run: _FinishedRun, stages: list[str], folder: Path) -> dict[s
     actors = [run.actor(file) for file in files[: len(stages)]]
     # An adaptation that leaves the CNN as it is gets no panel among the embeddings.
     cnns = [load_agent(file).cnn.parameters() for file in files[len(results.sequence) : len(stages)]]
-    same_cnn = len(cnns) == 2 and all(map(torch.equal, *cnns))
+    same_cnn = len(cnns) == 2 and all(map(torch.equal, *cnns, strict=True))
     shown, embedded = _spread(len(stages)), _spread(len(stages) - same_cnn)
     points_per_task = max(2, _MOST_POINTS // (len(embedded) * len(results.tasks)))
     measures: dict[str, dict[str, dict[str, Array]]] = {name: {} for name in results.tasks}

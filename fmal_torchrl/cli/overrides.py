@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
@@ -21,7 +21,6 @@ from fmal_torchrl.methods.names import find_parts, name_of
 from fmal_torchrl.runs.sweep import MOST_RUNS, Job
 from fmal_torchrl.training.tasks import plan_sequence
 
-Config = TypeVar("Config", RunConfig, LaunchConfig)
 _RUN_TYPES = {key: spec.type for key, spec, _ in options(RunConfig())}
 _LAUNCH_TYPES = {key: spec.type for key, spec, _ in options(LaunchConfig())}
 _NEVER_SWEPT = ("out", "continue_from", "experiment", "parent_run", "device")
@@ -111,7 +110,9 @@ def _custom_defaults(method: str) -> dict[str, Any]:
     return {f"custom.{name}": value for part in find_parts(method).values() for name, value in part.options.items()}
 
 
-def _compose(defaults: Config, preset: Mapping[str, Any], given: Mapping[str, str]) -> Config:
+def _compose[Config: (RunConfig, LaunchConfig)](
+    defaults: Config, preset: Mapping[str, Any], given: Mapping[str, str]
+) -> Config:
     types = _RUN_TYPES | _LAUNCH_TYPES
     values = {key: _typed(key, types[key], text) for key, text in given.items()}
     ConfigStore.instance().store("fmal", OmegaConf.merge(OmegaConf.structured(defaults), preset))

@@ -1,6 +1,5 @@
 """``fmal-train``: one run of the recipe, or a sweep."""
 
-import gc
 import secrets
 import shlex
 import sys
@@ -24,9 +23,9 @@ _SWEEP_FLAGS = {"-m", "--multirun"}
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
-        gc.freeze()  # Searching torch's modules for garbage would take a second at exit.
     if {"-h", "--help"} & set(arguments):
-        print(help_text())
+        with explaining_failure("fmal-train"):
+            print(help_text())
         return
     words = [word for word in arguments if word not in _SWEEP_FLAGS]
     with explaining_failure("fmal-train"), stopping_on_signals():

@@ -1,35 +1,31 @@
 """The two builds of Procgen, behind one interface."""
 
-import ctypes
 import importlib
-import importlib.metadata
-import importlib.util
 import os
-import platform
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fmal_torchrl.checks import choice
 from fmal_torchrl.envs.games import Task
+from fmal_torchrl.envs.openai_package import import_procgen
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
+# Debian's and Fedora's packages. The loader names only the first library that it misses, so an engine's go together.
 _SYSTEM_PACKAGES = {
-    "libGL.so": ("libgl1", "mesa-libGL"),
-    "libglib-2.0": ("libglib2.0-0", "glib2"),
-    "libgthread-2.0": ("libglib2.0-0", "glib2"),
-    "libQt5": ("libqt5gui5", "qt5-qtbase-gui"),
-    "Qt 5 runtime": ("libqt5gui5", "qt5-qtbase-gui"),
+    ("libEGL.so", "libOpenGL.so"): ("libegl1 libopengl0", "libglvnd-egl libglvnd-opengl"),
+    ("libGL.so", "libglib-2.0", "libgthread-2.0"): ("libgl1 libglib2.0-0", "libglvnd-glx glib2"),
 }
 
 
 class Engine(Protocol):
     """Games that each have their own seed. ``ids`` selects some; frames are ``[len(ids), 64, 64, 3]``."""
+
+    package: ClassVar[str]
 
     def __init__(self, task: Task, seeds: Sequence[int], num_threads: int) -> None: ...
 
@@ -43,9 +39,10 @@ class Engine(Protocol):
 
 
 class EnvPoolEngine:
+    package: ClassVar[str] = "envpool"
+
     def __init__(self, task: Task, seeds: Sequence[int], num_threads: int) -> None:
         with explaining_missing_libraries():
-            _load_qt_wheel()
             self._pool = importlib.import_module("envpool").make_gymnasium(
                 f"{task.game.capitalize()}{task.engine_mode.capitalize()}-v0",
                 num_envs=len(seeds),
@@ -72,12 +69,14 @@ class EnvPoolEngine:
 class OpenAIEngine:
     """One engine per game, since OpenAI's vector engine can step and reset only all games together."""
 
+    package: ClassVar[str] = "procgen"
     _GIVE_UP = np.array([-1])
 
     def __init__(self, task: Task, seeds: Sequence[int], num_threads: int) -> None:
         with explaining_missing_libraries():
+            procgen = import_procgen()
             self._games = [
-                importlib.import_module("procgen").ProcgenGym3Env(
+                procgen.ProcgenGym3Env(
                     num=1,
                     env_name=task.game,
                     distribution_mode=task.engine_mode,
@@ -118,25 +117,14 @@ class OpenAIEngine:
             game.close()
 
 
-ENGINES: dict[str, tuple[type[Engine], str]] = {
-    "envpool": (EnvPoolEngine, "envpool"),
-    "openai": (OpenAIEngine, "procgen"),
-}
-DEFAULT_ENGINE = os.environ.get("FMAL_ENGINE", "").strip().lower() or (
-    "envpool" if sys.version_info >= (3, 11) else "openai"
-)
+ENGINES: dict[str, type[Engine]] = {"envpool": EnvPoolEngine, "openai": OpenAIEngine}
 
 
-def find_engine(name: str | None) -> type[Engine]:
-    """The engine of that name, or by default that of ``FMAL_ENGINE``, or the one that this Python installs."""
-    name = choice("engine", name or DEFAULT_ENGINE, ENGINES)
-    engine, package = ENGINES[name]
-    if importlib.util.find_spec(package) is None:
-        raise ImportError(
-            f"engine={name} needs the package {package}, which is not installed. fmal-torchrl installs "
-            "engine=envpool on Python 3.11 and later, and engine=openai on Python 3.10."
-        )
-    return engine
+def engine_name(name: str | None = None, otherwise: str = "envpool") -> str:
+    """``name``, or if that is None or ``auto``, the engine of ``FMAL_ENGINE`` or else ``otherwise``."""
+    if name and name != "auto":
+        return choice("engine", name, ENGINES)
+    return choice("FMAL_ENGINE", os.environ.get("FMAL_ENGINE", "").strip() or otherwise, ENGINES)
 
 
 @contextmanager
@@ -144,19 +132,12 @@ def explaining_missing_libraries() -> Iterator[None]:
     try:
         yield
     except (OSError, ImportError) as error:
-        for library, (debian, fedora) in _SYSTEM_PACKAGES.items():
-            # The loader names the missing library just before "cannot open"; a path before it is another's.
-            if library in str(error).split(": cannot open")[0].rsplit("/", 1)[-1]:
+        # The loader names the missing library just before "cannot open"; a path before it is another's.
+        missing = str(error).split(": cannot open")[0].rsplit("/", 1)[-1]
+        for libraries, (debian, fedora) in _SYSTEM_PACKAGES.items():
+            if any(library in missing for library in libraries):
                 raise ImportError(
                     f"Procgen needs a system library that is missing ({error}). Install it with "
                     f"`apt install {debian}` or `dnf install {fedora}`."
                 ) from error
         raise
-
-
-def _load_qt_wheel() -> None:
-    """EnvPool links to Qt 5 on Linux. Once loaded from the wheel, no system Qt is looked for."""
-    if sys.platform == "linux" and platform.machine() == "x86_64":
-        wheel = importlib.metadata.distribution("PyQt5-Qt5")
-        for library in ("Core", "Gui"):
-            ctypes.CDLL(str(wheel.locate_file(f"PyQt5/Qt5/lib/libQt5{library}.so.5")))

@@ -49,7 +49,7 @@ class Task:
     start_level: int = 0
 
     @classmethod
-    def checked(cls, game: object, mode: object, num_levels: object, start_level: object) -> "Task":
+    def checked(cls, game: object, mode: object, num_levels: object, start_level: object) -> Task:
         """A task from values as people type them."""
         name = choice("game", game, GAMES)
         start = whole_number("start_level", start_level, 0, LEVEL_LIMIT - 1)
@@ -78,7 +78,7 @@ class Task:
         last = " on" if self.levels.stop == LEVEL_LIMIT else f"-{self.levels[-1]}"
         return f"{self.game} ({self.mode}, levels {self.levels.start}{last})"
 
-    def unseen(self, trained: Iterable["Task"]) -> "Task":
+    def unseen(self, trained: Iterable[Task]) -> Task:
         """This game on the widest range of levels that none of ``trained`` is confined to.
 
         An unlimited range does not count: fresh draws from two billion levels are all but surely new.

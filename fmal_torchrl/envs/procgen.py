@@ -9,7 +9,7 @@ from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from fmal_torchrl.checks import whole_number
-from fmal_torchrl.envs.engines import Array, Engine, find_engine
+from fmal_torchrl.envs.engines import ENGINES, Array, Engine, engine_name
 from fmal_torchrl.envs.games import Task
 from fmal_torchrl.frames import to_device
 from fmal_torchrl.models.networks import NUM_ACTIONS
@@ -41,7 +41,7 @@ class ProcgenEnv(EnvBase):
         self.action_spec = Categorical(NUM_ACTIONS, (num_envs,))
         self.reward_spec = Unbounded((num_envs, 1))
         self.done_spec = Categorical(2, (num_envs, 1), dtype=torch.bool)
-        self._engine_class = find_engine(engine)
+        self._engine_class = ENGINES[engine_name(engine)]
         self._engine: Engine | None = None
         self._set_seed(seed)
 
@@ -137,7 +137,7 @@ def make_procgen(
         num_levels: the number of levels from ``start_level`` on, or 0 for all.
         start_level: the first level.
         seed: decides which level each episode gets.
-        engine: ``envpool`` or ``openai``; by default the one that this Python installs.
+        engine: ``envpool`` or ``openai``; by default that of ``FMAL_ENGINE``, or ``envpool``.
         device: where the outputs are put. The games themselves run on ``torch.get_num_threads()`` CPU threads.
     """
     return ProcgenEnv(Task.checked(game, mode, num_levels, start_level), num_envs, seed, engine, device)

@@ -232,7 +232,7 @@ class TaskMemory(TensorDictReplayBuffer):
         """Write the memory to one safetensors file."""
         write_tensors(Path(path), "memory", FORMAT_VERSION, **self.state_dict())
 
-    def load(self, path: str | os.PathLike[str]) -> "TaskMemory":
+    def load(self, path: str | os.PathLike[str]) -> TaskMemory:
         """Replace this memory with a saved one, from its file or a run's folder, and return it."""
         tensors, details = read_tensors(Path(path), "memory", FORMAT_VERSION)
         self.load_state_dict({"tensors": tensors, **details})

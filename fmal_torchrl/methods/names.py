@@ -29,6 +29,7 @@ PARTS: dict[str, type[Method]] = {
 ALIASES: dict[str, tuple[str, ...]] = {"fmal": ("fam", "lm"), "finetune": (), "fm_lm": ("fm", "lm")}
 FINISHING = ("fmal_plus", "lm")  # These act only once all training is over.
 METHODS = (*ALIASES, *PARTS)
+USERS_PACKAGES = {"<run_path>"}  # What `__name__` starts with in the users' code that has been loaded.
 
 
 def find_parts(text: str) -> dict[str, type[Method]]:
@@ -59,6 +60,8 @@ def short_name(method: str) -> str:
 @functools.cache
 def _import_method(address: str) -> type[Method]:
     source, _, name = address.rpartition(":")
+    if not source.endswith(".py"):
+        USERS_PACKAGES.add(source.partition(".")[0])
     try:
         found = runpy.run_path(source).get(name) if source.endswith(".py") else pkgutil.resolve_name(address)
     except (ImportError, AttributeError, OSError) as error:

@@ -111,7 +111,7 @@ class Agent(nn.Module):
                     1.0 if network == "impala" else 2**0.5,
                 )
         self.reset_outputs()
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def reset_outputs(self) -> None:
         """Draw fresh policy and value layers: the policy is again close to uniform."""

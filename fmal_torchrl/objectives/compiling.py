@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch._dynamo import nonstrict_trace
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
-def traced_by_running(function: _Function) -> _Function:
+def traced_by_running[Function: Callable[..., Any]](function: Function) -> Function:
     """Under ``torch.compile``, runs ``function(actor, states, ...)`` once and puts its tensor operations in the graph.
 
     Hooks, function modes and ``autograd.grad`` then work as in eager mode. Arguments that are None must come last,
@@ -32,4 +30,4 @@ def traced_by_running(function: _Function) -> _Function:
         # Dynamo sees only the actor's weights. Its identity keeps another actor from reusing this one's graph.
         return on_tensors(actor, id(actor), dict(states.flatten_keys("/").items()), *given)
 
-    return cast(_Function, either)
+    return cast(Function, either)

@@ -20,7 +20,7 @@ class ComposedLoss(LossModule):
     def set_keys(self, **kwargs: NestedKey | None) -> None:
         self.rl_loss.set_keys(**kwargs)
 
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> "ComposedLoss":
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> ComposedLoss:
         self.rl_loss.make_value_estimator(value_type, **hyperparams)
         return self
 
@@ -55,7 +55,7 @@ class ComposedLoss(LossModule):
         ]
         return owners[-1:] if name == "alpha" else owners  # An inner loss may have an alpha of its own.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ComposedLoss":
+    def __deepcopy__(self, memo: dict[int, Any]) -> ComposedLoss:
         # TensorDictParams ignores the memo when copied, which would give a functional loss parameters that
         # its networks, and the added loss, no longer share.
         for module in self.modules():

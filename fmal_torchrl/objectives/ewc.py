@@ -31,7 +31,7 @@ class EWCLoss(WeightedLoss):
     out_keys = ["loss_ewc"]  # noqa: RUF012
 
     def __init__(
-        self, actor_network: TensorDictModuleBase, memory: "FisherMemory", *, alpha: float = DEFAULT_ALPHA
+        self, actor_network: TensorDictModuleBase, memory: FisherMemory, *, alpha: float = DEFAULT_ALPHA
     ) -> None:
         super().__init__(actor_network, alpha)
         self.memory = memory

@@ -39,7 +39,7 @@ class FMALLoss(ComposedLoss):
         self,
         rl_loss: LossModule,
         fam_loss: StoredStateLoss,
-        memory: "TaskMemory",
+        memory: TaskMemory,
         *,
         batch_size: int = 64,
         reduction: str | None = None,

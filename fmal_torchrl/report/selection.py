@@ -1,6 +1,5 @@
 """Which runs can be compared, and which of them make up each row of the report."""
 
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -57,9 +56,8 @@ def find_in_folders(folders: Iterable[Path], found: Found) -> None:
     for folder in folders:
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder. For an MLflow experiment, use --experiment NAME.")
-        for root, subfolders, files in os.walk(folder, followlinks=True):
+        for place, subfolders, files in folder.walk(follow_symlinks=True):
             subfolders.sort()
-            place = Path(root)
             if place.resolve() in visited or place.name == "mlruns":  # MLflow's artifacts are copies.
                 subfolders.clear()
             elif "results.json" in files:

@@ -25,7 +25,7 @@ class Estimate:
     high: float
 
     @classmethod
-    def over_seeds(cls, values: Sequence[float], statistic: Callable[..., Array] = np.mean) -> "Estimate":
+    def over_seeds(cls, values: Sequence[float], statistic: Callable[..., Array] = np.mean) -> Estimate:
         array = np.array(values, float)
         if np.isnan(array).any():  # Dropping such a seed would bias the rest.
             return cls(math.nan, math.nan, math.nan)
@@ -62,7 +62,7 @@ class Table:
         rows: Sequence[Row],
         columns: Mapping[str, Sequence[Sequence[float]]],
         statistic: Callable[..., Array] = np.mean,
-    ) -> "Table":
+    ) -> Table:
         """``columns[title][row]`` has a value per seed."""
         cells: list[list[Cell]] = [
             [row.label, len(row.trials), *(Estimate.over_seeds(each[index], statistic) for each in columns.values())]

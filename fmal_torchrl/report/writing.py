@@ -15,6 +15,7 @@ from fmal_torchrl.report.selection import Row, protocol_of
 from fmal_torchrl.report.tables import Cell, Table
 
 _LEVEL_SETS = (("train", "", "training levels"), ("unseen", "_unseen", "unseen levels"))
+_DECIDED_BY = {"times": ("device", "threads", "precision", "fmal-torchrl"), "frames": ("engine", "envpool")}
 _PLOTTED = ("specialist_score", "plasticity", "performance", "backward_transfer")
 
 
@@ -78,9 +79,11 @@ def _notes(rows: Sequence[Row]) -> list[str]:
             notes.append(f"Specialist scores are undefined: specialists gained nothing clear on {', '.join(unclear)}.")
     if len({tuple(trial.seed for trial in row.trials) for row in rows}) > 1:
         notes.append("The methods were not all run on the same seeds.")
-    for key in ("device", "threads", "precision", "engine", "fmal-torchrl"):
-        if len(values := sorted({trial.results.setup[key] for trial in trials})) > 1:
-            notes.append(f"The runs differ in {key} ({', '.join(values)}), so their times may not compare.")
+    for what, keys in _DECIDED_BY.items():
+        for key in keys:
+            values = sorted({setup[key] for trial in trials for setup in trial.results.setups if key in setup})
+            if len(values) > 1:
+                notes.append(f"The runs differ in {key} ({', '.join(values)}), so their {what} may not compare.")
     return notes
 
 

@@ -1,6 +1,5 @@
 """Starting a run where a finished one ended."""
 
-import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from fmal_torchrl.training.results import LEVEL_SETS, Evaluation, Results
 from fmal_torchrl.training.sequence import Experiment
 from fmal_torchrl.training.tasks import plan_sequence
 
-_FREE = {*FREE_TO_CHANGE, "tasks", "adapt", "experiment"}
+_FREE = {*FREE_TO_CHANGE, "tasks", "adapt", "experiment", "engine", "precision"}
 
 
 def find_source(config: RunConfig) -> Path:
@@ -51,7 +50,7 @@ def extend(source: Path, experiment: Experiment) -> None:
     experiment.load_state_dict(state | {"results": asdict(results), "adapted": None})
     for stage in range(len(old.sequence) + 1):
         with replacing(stage_file(experiment.out, stage)) as scratch:
-            shutil.copyfile(stage_file(source, stage), scratch)
+            stage_file(source, stage).copy(scratch)
     copy_training_metrics(source, experiment.out)
     experiment.checkpoints.offer(experiment.state_dict(), now=True)
 

@@ -46,7 +46,8 @@ def differences(stored: RunConfig, given: RunConfig, free: Collection[str] = FRE
 def check_folder(out: Path, config: RunConfig) -> None:
     """Refuse an ``out`` that is neither new, empty, nor this run's own."""
     if (out / "config.json").is_file():
-        if changed := differences(stored_config(out), config):
+        free = {*FREE_TO_CHANGE, *(() if (out / "results.json").exists() else ("engine",))}
+        if changed := differences(stored_config(out), config, free):
             raise ValueError(
                 f"out={out} holds a run with other options: {', '.join(changed)}. Repeat its options to resume it, "
                 "or name a new out."

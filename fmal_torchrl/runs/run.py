@@ -1,25 +1,22 @@
 """One run, from wherever it stands to its end."""
 
-import importlib.metadata
-import platform
 import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-import torch
-
 from fmal_torchrl.config import RunConfig, flatten
-from fmal_torchrl.envs.engines import ENGINES
 from fmal_torchrl.methods.names import short_name
 from fmal_torchrl.runs.extension import extend, find_source
 from fmal_torchrl.runs.folder import check_folder, claimed, is_complete
+from fmal_torchrl.runs.setups import describe_setup, record_setup, setup_params, stored_setups
 from fmal_torchrl.tracking.mlflow_run import MlflowRun, open_store
 from fmal_torchrl.tracking.store import TrackingError
 from fmal_torchrl.tracking.terminal import Progress, returns_table
+from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.hardware import require_ram
-from fmal_torchrl.training.results import Results
+from fmal_torchrl.training.results import Results, Setup
 from fmal_torchrl.training.sequence import Experiment
 
 _ARTIFACTS = ("config.json", "results.json", "policy.safetensors", "policies", "forgetting.png", "analysis")
@@ -33,23 +30,24 @@ def carry_out(config: RunConfig) -> None:
     """Start, resume or extend the run in ``config.out``. A finished run is left as it is."""
     out = Path(config.out).expanduser()
     check_folder(out, config)
+    trained = (out / "results.json").exists()
     if is_complete(out):
         print(f"{returns_table(Results.load(out))}\n\nThe run in {out} has already finished.")
         return
-    experiment = Experiment(config)
+    source = find_source(config) if config.continue_from and not Checkpoints(out).exist and not trained else None
+    setups = stored_setups(source or out, config.experiment)
+    experiment = Experiment(config, setups[-1] if setups else None)
     if experiment.method.stores:
         require_ram(config.memory)
-    source = find_source(config) if config.continue_from and not experiment.checkpoints.exist else None
     try:
         store = open_store(out, config.experiment)
     except TrackingError as error:
-        if not (out / "results.json").exists():
+        if not trained:
             raise
         print(f"The run in {out} has already finished, but its log is not complete.\n{error}")
         return
     with claimed(out, config):
-        trained = (out / "results.json").exists()
-        if trained:
+        if trained := (out / "results.json").exists():
             print(f"The run in {out} has finished training. Completing its analyses and its log.", file=sys.stderr)
         elif (state := experiment.checkpoints.load()) is not None:
             experiment.load_state_dict(state)
@@ -58,11 +56,12 @@ def carry_out(config: RunConfig) -> None:
         elif source:
             extend(source, experiment)
             print(f"Continuing from {source} at step {experiment.step:,}.", file=sys.stderr)
+        if not trained:
+            setups = record_setup(out, setups, describe_setup(experiment), experiment.step)
         with MlflowRun(store, out, run_name(config), config.parent_run) as tracker:
-            setup = Results.load(out).setup if trained else _describe_setup(experiment)
-            tracker.log_params(flatten(config) | {f"setup.{name}": value for name, value in setup.items()})
+            tracker.log_params(flatten(config) | setup_params(setups))
             if not trained:
-                _train(experiment, tracker, setup)
+                _train(experiment, tracker, setups)
             experiment.checkpoints.keep(1)  # The last is what a longer run starts from.
             log_results(out, analyse_run(out, config), tracker)
     print(f"\n{returns_table(Results.load(out))}\n\nResults are in {out}")
@@ -87,7 +86,7 @@ def log_results(out: Path, metrics: Mapping[int, Mapping[str, float]], tracker: 
     tracker.log_files(out / name for name in _ARTIFACTS if (out / name).exists())
 
 
-def _train(experiment: Experiment, tracker: MlflowRun, setup: dict[str, str]) -> None:
+def _train(experiment: Experiment, tracker: MlflowRun, setups: list[Setup]) -> None:
     total = experiment.results.steps_per_task * len(experiment.results.sequence)
     with closing(Progress(experiment.step, total)) as progress:
         experiment.run([progress, tracker])
@@ -95,18 +94,5 @@ def _train(experiment: Experiment, tracker: MlflowRun, setup: dict[str, str]) ->
         experiment.method.memory.save(experiment.out / "memory.safetensors")
     results = experiment.results
     tracker.log_metrics(experiment.step, {"memory_bytes": results.memory_bytes})
-    results.setup, results.mlflow_run_id = setup, tracker.run_id
+    results.setup, results.setups, results.mlflow_run_id = describe_setup(experiment), setups, tracker.run_id
     results.save(experiment.out / "results.json")  # Last, since this file says that training has finished.
-
-
-def _describe_setup(experiment: Experiment) -> dict[str, str]:
-    device = experiment.hardware.device
-    packages = ("fmal-torchrl", "torchrl", "tensordict", "numpy", "mlflow", ENGINES[experiment.engine][1])
-    return {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),  # Unlike the package's metadata, this names the CUDA build.
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "precision": str(experiment.hardware.precision).removeprefix("torch."),
-        "threads": str(torch.get_num_threads()),
-        "engine": experiment.engine,
-    } | {package: importlib.metadata.version(package) for package in packages}

@@ -28,7 +28,7 @@ class _Requeuing:
         self.job = job
         self._child: psutil.Process | None = None
 
-    def __call__(self) -> bool:
+    def __call__(self) -> str:
         process = self.job.start(int(os.environ["SLURM_CPUS_PER_TASK"]))
         # A signal handler could not wait for a Popen that is already being waited for.
         self._child = psutil.Process(process.pid)
@@ -36,7 +36,7 @@ class _Requeuing:
         if status == STOPPED or status < 0:
             # Pre-emption signals the run too. Returning now would report a failure for a job that is requeued.
             time.sleep(_SECONDS_TO_AWAIT_SLURM)
-        return status == 0
+        return self.job.failure(status)
 
     def checkpoint(self) -> Any:
         if self._child is not None and self._child.is_running():
@@ -45,8 +45,8 @@ class _Requeuing:
         return submitit.helpers.DelayedSubmission(_Requeuing(self.job))
 
 
-def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[Job, bool], None, None]:
-    """Yields each job as it ends, and whether it succeeded.
+def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[Job, str]]:
+    """Yields each job as it ends, and why it failed, if it did.
 
     Jobs stay queued if this process stops, and a later call waits for those instead of submitting them again.
     """
@@ -72,7 +72,7 @@ def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
     arrays = " ".join(sorted({job_id.partition("_")[0] for job_id in ids.values()}))
     print(f"Submitted {len(new)} runs. They go on without this command; `scancel {arrays}` stops them.", flush=True)
     for ended in submitit.helpers.as_completed(list(queued), poll_frequency=2):
-        yield queued[ended], ended.exception() is None and ended.result()
+        yield queued[ended], f"Slurm ended it as {ended.state}" if ended.exception() else ended.result()
 
 
 def _sbatch_options(launch: LaunchConfig, name: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -36,6 +37,7 @@ class Job:
     config: RunConfig
     words: dict[str, str]
     environment: dict[str, str] = field(default_factory=dict)
+    _log_start: int = 0
 
     @property
     def out(self) -> Path:
@@ -54,7 +56,18 @@ class Job:
         )
         self.log.parent.mkdir(exist_ok=True)
         with self.log.open("ab") as log:
+            self._log_start = log.tell()
             return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+
+    def failure(self, status: int) -> str:
+        """Why the process that :meth:`start` began did not finish its run, or nothing if it did."""
+        if status == 0 and is_complete(self.out):
+            return ""
+        if status < 0:
+            return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        text = self.log.read_bytes()[self._log_start :].decode(errors="replace")
+        errors = re.findall(r"^fmal-train: (.*)", text, re.MULTILINE)
+        return (errors or text.strip().splitlines() or [f"it exited with {status}"])[-1].strip()
 
 
 def run_sweep(folder: Path, jobs: Sequence[Job], launch: LaunchConfig) -> None:
@@ -76,10 +89,10 @@ def run_sweep(folder: Path, jobs: Sequence[Job], launch: LaunchConfig) -> None:
         launcher = run_on_slurm if launch.launcher == "slurm" else _run_locally
         failed = []
         with closing(launcher(waiting, launch)) as ended:
-            for count, (job, succeeded) in enumerate(ended if waiting else (), 1):
-                outcome = "finished" if succeeded else f"FAILED: {_last_line(job.log)} (see {job.log})"
+            for count, (job, failure) in enumerate(ended if waiting else (), 1):
+                outcome = f"FAILED: {failure} (see {job.log})" if failure else "finished"
                 print(f"[{count}/{len(waiting)}] {job.out.name} {outcome}", flush=True)
-                failed += [] if succeeded else [job.out.name]
+                failed += [job.out.name] if failure else []
         if failed:
             raise SweepError(f"{len(failed)} of {len(jobs)} runs failed: {', '.join(failed)}. Repeat to retry them.")
     print(f"To see the runs: {store.how_to_open(parent.run_id)}")
@@ -126,8 +139,8 @@ def _folder_name(job: Job, varied: Mapping[str, str]) -> str:
     return name if plain == name else f"{plain}-{zlib.crc32(name.encode()):08x}"
 
 
-def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[Job, bool], None, None]:
-    """Yields each job as it ends, and whether it succeeded."""
+def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[Job, str]]:
+    """Yields each job as it ends, and why it failed, if it did."""
     cores, config = joblib.cpu_count(only_physical_cores=False), jobs[0].config
     gpus = torch.cuda.device_count() if config.device.lower() in ("auto", "cuda") else 0
     by_cores = cores // max(job.config.threads or 1 for job in jobs)
@@ -141,7 +154,7 @@ def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
             for slot in range(slots):
                 if slot in running and running[slot][1].poll() is not None:
                     job, process = running.pop(slot)
-                    yield job, process.returncode == 0
+                    yield job, job.failure(process.returncode)
                 if slot not in running and waiting:
                     job = waiting.pop(0)
                     device = {"device": f"cuda:{slot % gpus}"} if gpus else {}
@@ -152,8 +165,3 @@ def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
             process.terminate()
         for _, process in running.values():
             process.wait()
-
-
-def _last_line(log: Path) -> str:
-    lines = log.read_text(encoding="utf-8", errors="replace").split("\n") if log.exists() else []
-    return next((line for line in reversed(lines) if line.strip()), "it wrote nothing")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 from fmal_torchrl.files import read_json, write_json
 from fmal_torchrl.tracking.journal import Journal
@@ -34,6 +34,23 @@ def open_store(out: Path, experiment: str) -> Store:
     return Store(experiment, database=database if database and Path(database).is_file() else None)
 
 
+def logged_params(store: Store, out: Path) -> dict[str, str]:
+    """The parameters that ``store`` has of the run in ``out``, if any."""
+    with store.explaining_errors():
+        run = _find_run(store, _key_of(out))
+    return run.data.params if run else {}
+
+
+def _key_of(out: Path) -> str:
+    record = out / "tracking.json"
+    key = read_json(record, FORMAT_VERSION)["key"] if record.exists() else secrets.token_hex(16)
+    return f"{int(key, 16):032x}"  # It goes into a query.
+
+
+def _find_run(store: Store, key: str) -> Any:
+    return next(store.runs(f"tags.`fmal.key` = '{key}'"), None)
+
+
 class MlflowRun:
     """The MLflow run of the folder ``out``: the one that it already has, or a new one.
 
@@ -44,13 +61,11 @@ class MlflowRun:
         self._store, self._out = store, out
         self._journal = Journal(out)
         # The key is on disk before the run exists, so a kill in between cannot lead to a second run.
-        record = out / "tracking.json"
-        key = read_json(record, FORMAT_VERSION)["key"] if record.exists() else secrets.token_hex(16)
-        self._key = f"{int(key, 16):032x}"  # It goes into a query.
+        self._key = _key_of(out)
         self._write_record(fully_logged=False)
         with store.explaining_errors():
             tags = {"fmal.key": self._key} | ({"mlflow.parentRunId": parent} if parent else {})
-            run = next(store.runs(f"tags.`fmal.key` = '{self._key}'"), None)
+            run = _find_run(store, self._key)
             run = run or store.client.create_run(store.experiment_id, run_name=name, tags=tags)
             self.run_id: str = run.info.run_id
             self._known_params = set(run.data.params)
@@ -64,7 +79,7 @@ class MlflowRun:
         self._ending, self._all_sent = threading.Event(), False
         self._sender = threading.Thread(target=self._keep_sending, daemon=True)
 
-    def __enter__(self) -> "MlflowRun":
+    def __enter__(self) -> Self:
         with self._store.explaining_errors():
             self._store.client.update_run(self.run_id, status="RUNNING")
         self._sender.start()
@@ -128,7 +143,7 @@ class MlflowRun:
                 failing = True
 
     def _send_metrics(self) -> None:
-        while lines := list(itertools.islice(self._journal.read(self._sent_bytes), _LINES_PER_WRITE)):
+        for lines in itertools.batched(self._journal.read(self._sent_bytes), _LINES_PER_WRITE, strict=False):
             points = [
                 self._store.entities.Metric(key, value, line["time"], line["step"])
                 for _, line in lines

@@ -54,4 +54,5 @@ def returns_table(results: Results) -> str:
 
 def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    padded = ([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)] for name, *cells in rows)
+    return "\n".join("   ".join(row) for row in padded)

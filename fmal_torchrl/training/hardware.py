@@ -24,7 +24,7 @@ class Hardware:
     compile: str = "none"
 
     @classmethod
-    def choose(cls, device: str = "auto", precision: str = "auto", compile: str = "none") -> "Hardware":
+    def choose(cls, device: str = "auto", precision: str = "auto", compile: str = "none") -> Hardware:
         name = device.lower()
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,7 +32,7 @@ class Hardware:
         if (name := re.sub("^cuda$", "cuda:0", name)) not in available:
             raise ValueError(f"This machine has no device {device!r}. Choose from: auto, {', '.join(available)}.")
         chosen = torch.device(name)
-        use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision == "bf16"
+        use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision in ("bf16", "bfloat16")
         return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32, compile)
 
     def fastest(self, agent: Agent) -> Agent:

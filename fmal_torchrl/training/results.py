@@ -13,6 +13,7 @@ from fmal_torchrl.files import DamagedFileError, read_json, write_json
 
 FORMAT_VERSION = 1
 LEVEL_SETS = ("train", "unseen")
+type Setup = dict[str, Any]
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Evaluation:
     unseen_error: list[Any]
 
     @classmethod
-    def blank(cls, step: int, kind: str, tasks: int) -> "Evaluation":
+    def blank(cls, step: int, kind: str, tasks: int) -> Evaluation:
         return cls(step, kind, 0, *([None] * tasks for _ in range(4)))
 
     def enter(self, index: int, levels: str, returns: Tensor) -> None:
@@ -56,8 +57,9 @@ class Results:
     memory_bytes: int = 0
     unadapted: dict[str, Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
-    setup: dict[str, str] = field(default_factory=dict)
+    setup: Setup = field(default_factory=dict)
     mlflow_run_id: str = ""
+    setups: list[Setup] = field(default_factory=list)
 
     def of_kind(self, kind: str) -> list[Evaluation]:
         return [evaluation for evaluation in self.evaluations if evaluation.kind == kind]
@@ -72,7 +74,7 @@ class Results:
         write_json(path, FORMAT_VERSION, document | asdict(self))
 
     @classmethod
-    def load(cls, path: Path) -> "Results":
+    def load(cls, path: Path) -> Results:
         """From the file, or from a finished run's folder."""
         if path.is_dir() and not (path := path / "results.json").exists():
             raise ValueError(f"{path.parent} holds no finished run: it has no results.json.")
@@ -82,7 +84,8 @@ class Results:
             raise DamagedFileError(f"{path} is damaged, or is not the results of fmal-train: {error!r}.") from error
 
     @classmethod
-    def from_dict(cls, document: Mapping[str, Any]) -> "Results":
+    def from_dict(cls, document: Mapping[str, Any]) -> Results:
+        document = {"setups": [{"from_step": 0} | document["setup"]], **document}  # Absent up to release 0.4.0.
         results = cls(**{spec.name: document[spec.name] for spec in fields(cls)})
         results.definitions = [Task(**task) for task in document["definitions"]]
         results.evaluations = [Evaluation(**evaluation) for evaluation in document["evaluations"]]

@@ -44,7 +44,7 @@ class _NextObservations(Transform):
 
 def collect_rollouts(
     agent: Agent, env: ProcgenEnv, scale: ScaleReward, config: PPOConfig, count: int
-) -> Generator[tuple[TensorDictBase, Tensor], None, None]:
+) -> Generator[tuple[TensorDictBase, Tensor]]:
     """Yields ``count`` rollouts ``[N, T]``, each with the raw returns of the episodes that ended in it.
 
     A rollout is overwritten by the next. The environment is closed at the end.

@@ -13,7 +13,7 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 
 from fmal_torchrl.config import RunConfig
-from fmal_torchrl.envs.engines import DEFAULT_ENGINE
+from fmal_torchrl.envs.engines import engine_name
 from fmal_torchrl.envs.games import Task
 from fmal_torchrl.envs.transforms import ScaleReward
 from fmal_torchrl.methods.combination import Combination
@@ -25,7 +25,7 @@ from fmal_torchrl.training.games import Games, level_sets
 from fmal_torchrl.training.hardware import Hardware
 from fmal_torchrl.training.optimizer import AgentOptimizer
 from fmal_torchrl.training.ppo import make_ppo_loss, update
-from fmal_torchrl.training.results import Evaluation, Results
+from fmal_torchrl.training.results import Evaluation, Results, Setup
 from fmal_torchrl.training.rollouts import collect_rollouts
 from fmal_torchrl.training.stopping import uninterrupted
 from fmal_torchrl.training.tasks import plan_sequence
@@ -45,17 +45,20 @@ class Experiment:
     """One agent, one method and one sequence. Building it checks them and the hardware, and writes nothing.
 
     Each step of :meth:`run` skips what the loaded state says is done, which is all that resuming takes.
+    ``begun_with`` is the setup that such a state had: a precision or engine of ``auto`` stays as it was.
     """
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, begun_with: Setup | None = None) -> None:
         config.check()
+        begun_with = begun_with or {}
         self.config, self.out = config, Path(config.out).expanduser()
         sequence = plan_sequence(config)
         tasks = dict(sequence)
         steps_per_task = config.rollouts_per_task * config.ppo.rollout_size
         self.results = Results(list(tasks), [name for name, _ in sequence], list(tasks.values()), steps_per_task)
-        self.hardware = Hardware.choose(config.device, config.precision, config.compile)
-        self.engine = DEFAULT_ENGINE if config.engine == "auto" else config.engine
+        precision = begun_with.get("precision", "auto") if config.precision == "auto" else config.precision
+        self.hardware = Hardware.choose(config.device, precision, config.compile)
+        self.engine = engine_name(config.engine, begun_with.get("engine", "envpool"))
         self.games = Games(config.seed, self.engine, self.hardware.device)
         self.games.make(sequence[0][1], ("check",), 1).close()  # A missing engine or library fails here.
         torch.manual_seed(derive_seed(config.seed, "weights"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from PIL import Image
+from quick import QUICK
 from safetensors.torch import save
 from tensordict import TensorDict
 
@@ -25,6 +26,12 @@ def run(tmp_path_factory):
     return folder, process, json.loads((folder / "my run/results.json").read_text())
 
 
+def noise(process):
+    """The lines of standard error that are not the run's own progress."""
+    ours = re.compile(r"\s*$|.*step/s|.*s/step|step [\d,]+ \(|analysing$|Running on ")
+    return [line for line in process.stderr.splitlines() if not ours.match(line)]
+
+
 def only_run(database):
     client = MlflowClient(f"sqlite:///{database}")
     (run,) = client.search_runs([client.get_experiment_by_name("fmal").experiment_id])
@@ -40,7 +47,13 @@ def test_results_and_terminal(run):
     assert f"{results['final'][0]:.2f} ({results['final_unseen'][0]:.2f})" in process.stdout.split("\nfinal")[1]
     assert process.stdout.rstrip().endswith("mlflow ui")
     assert "step/s" in process.stderr
-    assert "Warning" not in process.stderr
+    assert noise(process) == []
+
+
+def test_openais_engine_runs_as_quietly(tmp_path, store, openai_engine):
+    process = subprocess.run([TRAIN, *QUICK, "engine=openai", f"out={tmp_path}"], capture_output=True, text=True)
+    assert (process.returncode, noise(process)) == (0, [])
+    assert json.loads((tmp_path / "results.json").read_text())["setup"]["procgen"] == "0.10.7"
 
 
 def test_the_saved_policy_is_the_adapted_one(run):

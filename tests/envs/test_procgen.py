@@ -1,48 +1,71 @@
+import itertools
 import json
-import runpy
 import sys
 import threading
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchrl.collectors import Collector
 from torchrl.envs import check_env_specs
 from toys import scripted
 
-from fmal_torchrl.envs import GAMES, engines, make_procgen
-from fmal_torchrl.envs.engines import DEFAULT_ENGINE, explaining_missing_libraries
+from fmal_torchrl.envs import GAMES, make_procgen
+from fmal_torchrl.envs.engines import engine_name, explaining_missing_libraries
 from fmal_torchrl.envs.games import LEVEL_LIMIT, Task
 
-RECORDED = json.loads((Path(__file__).parents[1] / "data/procgen_episodes.json").read_text())
+DATA = Path(__file__).parents[1] / "data"
+RECORDED = json.loads((DATA / "procgen_episodes.json").read_text())
 
 
-@pytest.mark.parametrize("recorded", RECORDED, ids=lambda recorded: recorded["game"])
-def test_it_reproduces_openais_episodes(recorded):
-    env = make_procgen(recorded["game"], mode=recorded["mode"], num_levels=1, start_level=recorded["level"])
-    state, rewards, ends = env.reset(), {}, []
+def replayed(recorded, later_levels=0):
+    """The frames `[steps, 3, 64, 64]` of the steps that have means, the rewards, and the episode ends."""
+    level = recorded["level"] + later_levels
+    env = make_procgen(recorded["game"], mode=recorded["mode"], num_levels=1, start_level=level)
+    state, frames, rewards, ends = env.reset(), [], {}, []
     for time, digit in enumerate(recorded["actions"]):
-        if expected := recorded["frame_rgb_means"].get(str(time)):
-            assert state["pixels"].float().mean((0, 2, 3)).tolist() == pytest.approx(expected, abs=0.25)
+        if str(time) in recorded["frame_rgb_means"]:
+            frames.append(state["pixels"].float())
         step, state = env.step_and_maybe_reset(state.set("action", torch.tensor([int(digit, 16)])))
         if step["next", "reward"].item():
             rewards[str(time)] = step["next", "reward"].item()
         if step["next", "done"].item():
             ends.append(time)
+    return torch.cat(frames), rewards, ends
+
+
+def distance(frames, recorded):
+    """The mean distance of each pixel of the first and last frame from the closest of OpenAI's within a pixel."""
+    sheet = torch.tensor(np.array(Image.open(DATA / "procgen_frames.png"))).float()
+    true = sheet.view(2, 64, 16, 64, 3)[:, :, RECORDED.index(recorded)].permute(0, 3, 1, 2)
+    near = torch.nn.functional.pad(true, [1] * 4, "replicate").unfold(2, 3, 1).unfold(3, 3, 1).flatten(-2)
+    return (frames[[0, -1], ..., None] - near).abs().mean(1).amin(-1).mean()
+
+
+@pytest.mark.parametrize("recorded", RECORDED, ids=lambda recorded: recorded["game"])
+def test_it_reproduces_openais_episodes(recorded, engine):
+    frames, rewards, ends = replayed(recorded)
     assert ends == recorded["episode_ends"]
     assert rewards == pytest.approx(recorded["rewards"])
+    if engine == "openai":
+        assert frames.mean((2, 3)).numpy() == pytest.approx(np.array([*recorded["frame_rgb_means"].values()]), abs=0.25)
+    wrong = [frames[:, order] for order in itertools.permutations(range(3)) if order != (0, 1, 2)]
+    wrong.append(replayed(recorded, later_levels=1)[0])
+    assert distance(frames, recorded) < 3 < min(distance(each, recorded) for each in wrong)
 
 
 @pytest.mark.parametrize(("game", "mode"), [(game, mode) for game, modes in GAMES.items() for mode in modes])
-def test_specs(game, mode):
+def test_specs(game, mode, engine):
     with closing(make_procgen(game, num_envs=2, mode=mode)) as env:
         check_env_specs(env)
         pixels = env.reset()["pixels"]
     assert (pixels.shape, pixels.dtype) == ((2, 3, 64, 64), torch.uint8)
 
 
-def test_a_collected_batch_has_no_false_transitions():
+def test_a_collected_batch_has_no_false_transitions(engine):
     options = {"num_levels": 3, "start_level": 10}
     collector = Collector(make_procgen("starpilot", num_envs=4, **options), frames_per_batch=2000)
     batch = next(iter(collector))
@@ -60,7 +83,7 @@ def test_a_collected_batch_has_no_false_transitions():
                 assert replay[key].equal(episode[key])
 
 
-def test_partial_steps_and_resets_leave_other_games_alone():
+def test_partial_steps_and_resets_leave_other_games_alone(engine):
     env, twin = (make_procgen("starpilot", num_envs=2, num_levels=1) for _ in range(2))
     first, forward = env.reset()["pixels"].clone(), torch.tensor([7, 7])
     state = env.step_mdp(env.step(env.reset().update({"action": forward, "_step": torch.tensor([True, False])})))
@@ -71,7 +94,7 @@ def test_partial_steps_and_resets_leave_other_games_alone():
     assert state["pixels"].equal(torch.stack([first[0], expected[1]]))
 
 
-def test_one_seed_repeats_and_neighbours_share_no_stream():
+def test_one_seed_repeats_and_neighbours_share_no_stream(engine):
     envs = [make_procgen("maze", num_envs=16, seed=seed) for seed in (0, 0, 1, 2)]
     levels = [env.reset()["level"].tolist() for env in envs]
     assert levels[0] == levels[1]
@@ -80,12 +103,12 @@ def test_one_seed_repeats_and_neighbours_share_no_stream():
     assert envs[0].reset()["level"].tolist() == levels[3]
 
 
-def test_all_levels_begin_at_start_level():
+def test_all_levels_begin_at_start_level(engine):
     assert make_procgen("maze", num_envs=8, start_level=2e9).reset()["level"].min() >= 2e9
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads through /proc")
-def test_closing_stops_the_threads():
+def test_closing_stops_the_threads(engine):
     def threads():
         return len(list(Path("/proc/self/task").iterdir())) - threading.active_count()
 
@@ -98,9 +121,8 @@ def test_closing_stops_the_threads():
     assert threads() <= before + 1  # The last one may still be listed for a moment.
 
 
-@pytest.mark.skipif(DEFAULT_ENGINE != "openai", reason="concerns OpenAI's engine")
-def test_closing_does_not_wait_for_the_lock_that_building_holds():
-    env = make_procgen("maze")
+def test_closing_does_not_wait_for_the_lock_that_building_holds(openai_engine):
+    env = make_procgen("maze", engine="openai")
     closer = threading.Thread(target=env.close)
     with env._engine._games[0]._ffi._lock:
         closer.start()
@@ -108,7 +130,7 @@ def test_closing_does_not_wait_for_the_lock_that_building_holds():
         assert env.is_closed
 
 
-def test_reset_opens_a_closed_environment_on_new_streams():
+def test_reset_opens_a_closed_environment_on_new_streams(engine):
     env = make_procgen("maze", num_envs=4)
     first = env.reset()
     env.close()
@@ -124,7 +146,7 @@ def test_bad_actions_are_refused():
             env.step(env.reset().set("action", action))
 
 
-def test_stepping_past_the_end_is_refused():
+def test_stepping_past_the_end_is_refused(engine):
     env = make_procgen("starpilot")
     ended = env.rollout(1000)[:, -1]
     with pytest.raises(RuntimeError, match="Call reset"):
@@ -148,22 +170,25 @@ def test_bad_options_are_refused(options, message):
         make_procgen(**{"game": "coinrun"} | options)
 
 
-@pytest.mark.parametrize("engine", engines.ENGINES)
-def test_an_engine_that_is_not_installed_is_explained(monkeypatch, engine):
-    monkeypatch.setitem(sys.modules, engines.ENGINES[engine][1], None)
-    with pytest.raises(ImportError, match="on Python 3.10"):
-        make_procgen("maze", engine=engine)
+def test_an_engine_that_is_not_installed_gives_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "procgen", None)
+    with pytest.raises(ImportError, match="Run .*fmal-install-openai") as missing:
+        make_procgen("maze", engine="openai")
+    assert Path(str(missing.value).partition("Run ")[2]).exists()
 
 
-@pytest.mark.parametrize(("typed", "engine"), [("OpenAI", "openai"), ("envpool ", "envpool")])
-def test_the_environment_names_the_default_engine(monkeypatch, typed, engine):
+@pytest.mark.parametrize(("typed", "name"), [("OpenAI", "openai"), ("envpool ", "envpool"), ("", "envpool")])
+def test_the_environment_names_the_default_engine(monkeypatch, typed, name):
     monkeypatch.setenv("FMAL_ENGINE", typed)
-    assert runpy.run_path(engines.__file__)["DEFAULT_ENGINE"] == engine
+    assert (engine_name(), engine_name("auto"), engine_name("openai")) == (name, name, "openai")
 
 
-@pytest.mark.parametrize(("library", "package"), [("libGL.so.1", "libgl1"), ("libgthread-2.0.so.0", "libglib2.0-0")])
+@pytest.mark.parametrize(
+    ("library", "package"),
+    [("libEGL.so.1", "libegl1"), ("libOpenGL.so.0", "libopengl0"), ("libgthread-2.0.so.0", "libglib2.0-0")],
+)
 def test_a_missing_library_names_its_package(library, package):
-    with pytest.raises(ImportError, match=f"apt install {package}"), explaining_missing_libraries():
+    with pytest.raises(ImportError, match=f"apt install [^`]*{package}"), explaining_missing_libraries():
         raise OSError(f"{library}: cannot open shared object file: No such file or directory")
 
 

@@ -23,7 +23,7 @@ def test_a_teacher_acts_as_its_network_on_new_states(network):
     teacher = make_teacher(actor, states, 10**6)
     assert error(teacher, actor, random_states(300)) < 0.25
     perturb(other := make_actor(network()))
-    assert all(map(torch.equal, *(restore_teacher(teacher, each).parameters() for each in (actor, other))))
+    assert all(map(torch.equal, *(restore_teacher(teacher, each).parameters() for each in (actor, other)), strict=True))
 
 
 @pytest.mark.parametrize("network", ["small", "impala"])
@@ -35,7 +35,9 @@ def test_a_smaller_teacher_is_rougher_and_one_too_small_is_dropped(network, shor
     rough = shrink_teacher(whole, room := len(whole) // (8 if network == "small" else 3))
     assert 0.9 * room < len(rough) <= room
     assert rough.equal(make_teacher(actor, states, room))
-    assert error(whole, actor, states) < error(rough, actor, states) < 1
+    # A teacher labels new states. On the few that it was fitted to, components past their rank add only rounding.
+    new = draw_states(actor, make_procgen("starpilot", num_envs=16, seed=1), 256, 16)
+    assert 1.2 * error(whole, actor, new) < error(rough, actor, new) < 1
     assert shrink_teacher(rough, 5000) is None
 
 

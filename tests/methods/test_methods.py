@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from quick import experiment, run, train, weights
 
 from fmal_torchrl import load_policy
@@ -84,7 +85,7 @@ def test_a_users_method_has_options_and_resumes_with_its_attributes(tmp_path):
         load_config([f"method={OWN}", "custom.wieght=1"])
     finished, _ = run(tmp_path, f"method={OWN}", "tasks=starpilot")
     resumed = experiment(tmp_path, f"method={OWN}", "tasks=starpilot")
-    assert all(map(lambda a, b: a.equal(b), resumed.method.parts[OWN].anchors, finished.agent.cnn.parameters()))
+    assert all(map(torch.equal, resumed.method.parts[OWN].anchors, finished.agent.cnn.parameters(), strict=True))
     assert resumed.method.parts[OWN].nbytes == CNN
 
 

@@ -13,12 +13,13 @@ from fmal_torchrl.cli import report
 from fmal_torchrl.cli.train import main
 
 FLAKY = """
-import os
+import atexit, os
 from fmal_torchrl.methods import Method
 
 class Flaky(Method):
     def remember(self, task, make_env):
         if not os.path.exists("mended"):
+            atexit.register(print, "a library's last words")
             raise ValueError("not mended yet")
 """
 
@@ -29,7 +30,7 @@ def test_a_sweep_outlives_a_failed_run_and_repeats_only_that(tmp_path, monkeypat
     command = ["-m", *QUICK, "tasks=[starpilot]", "method=flaky.py:Flaky,lm,finetune+lm", "out=my sweep", "jobs=2"]
     with pytest.raises(SystemExit, match="1 of 2 runs failed: Flaky-seed0"):
         main(command)
-    assert "FAILED: fmal-train: not mended yet" in capsys.readouterr().out
+    assert "FAILED: ValueError: not mended yet (see" in capsys.readouterr().out
     log = Path("my sweep/logs/lm-seed0.log").read_bytes()
     Path("mended").touch()
     main(command)

@@ -1,9 +1,8 @@
 import errno
 import json
-import lzma
 import os
-import shutil
 import signal
+import sys
 import tarfile
 from pathlib import Path
 
@@ -13,9 +12,10 @@ from filelock import FileLock
 from quick import train, weights
 
 from fmal_torchrl import TaskMemory
+from fmal_torchrl.cli import report
 from fmal_torchrl.cli.train import main
 from fmal_torchrl.tracking.terminal import Progress
-from fmal_torchrl.training import ppo
+from fmal_torchrl.training import hardware, ppo
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.results import Results
 
@@ -32,6 +32,11 @@ def logged_run(store, out):
     experiment = store.get_experiment_by_name("fmal").experiment_id
     (run,) = store.search_runs([experiment], f"tags.`fmal.key` = '{key}'")
     return run.info.status, [point.step for point in store.get_metric_history(run.info.run_id, "train/task")]
+
+
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).parents[1] / f"data/{name}/runs.tar.xz") as archive:
+        archive.extractall(folder)
 
 
 def in_update(patch, count, action):
@@ -186,14 +191,7 @@ def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp
 # A teacher is deflated, so its size varies with the weights that the resumed run ends with.
 @pytest.mark.parametrize(("version", "teachers", "spare_bytes"), [(1, [], 0), (2, ["starpilot", "bossfight"], 1000)])
 def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, teachers, spare_bytes):
-    with (
-        lzma.open(Path(__file__).parents[1] / f"data/format_{version}/runs.tar.xz") as file,
-        tarfile.open(fileobj=file) as archive,
-    ):
-        for member in archive:
-            (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
-            with (tmp_path / member.name).open("wb") as target:
-                shutil.copyfileobj(archive.extractfile(member), target)
+    unpack(f"format_{version}", tmp_path)
     stored = json.loads((tmp_path / "finished/results.json").read_text())
     assert Results.load(tmp_path / "finished").evaluations[-1].train == stored["final"]
     main([f"config={tmp_path / 'finished/config.json'}", f"out={tmp_path / 'finished'}"])
@@ -208,3 +206,50 @@ def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, teache
     assert (whole[first] == carried[first]).all()
     assert list(carried.teachers) == list(whole.teachers) == teachers
     assert logged_run(store, tmp_path / "stopped") == ("FINISHED", [512, 1024, 1536, 2048])
+
+
+@pytest.mark.parametrize("logged", [True, False])
+def test_a_run_killed_under_release_0_4_resumes_and_records_both_setups(tmp_path, store, capsys, logged):
+    unpack("release_0_4", tmp_path)
+    out, old = tmp_path / "killed", Results.load(tmp_path / "finished").setup
+    record = json.loads((out / "tracking.json").read_text()) | {"key": f"{logged:032x}"}
+    (out / "tracking.json").write_text(json.dumps(record))
+    if logged:  # As that release left it.
+        run = store.create_run(store.get_experiment_by_name("fmal").experiment_id, tags={"fmal.key": record["key"]})
+        for key, value in old.items():
+            store.log_param(run.info.run_id, f"setup.{key}", value)
+    main([f"config={out / 'config.json'}", f"out={out}"])
+    said, results = capsys.readouterr().err, Results.load(out)
+    assert "at step 1,536" in said
+    assert f"envpool {'1.2.5' if logged else 'unrecorded'} -> {results.setup['envpool']}" in said
+    first = old if logged else {"fmal-torchrl": "0.4.0 or earlier"}
+    assert results.setups == [first | {"from_step": 0}, results.setup | {"from_step": 1536}]
+    params = store.get_run(results.mlflow_run_id).data.params
+    assert (params["setup.fmal-torchrl"], params["setup.2.torch"]) == (first["fmal-torchrl"], torch.__version__)
+    assert logged_run(store, out) == ("FINISHED", [512, 1024, 1536, 2048])
+
+
+def test_a_run_finished_under_release_0_4_extends_on_its_frames_and_reports(tmp_path, capsys, openai_engine):
+    unpack("release_0_4", tmp_path)
+    old, longer = tmp_path / "finished", tmp_path / "longer"
+    words = [f"config={old / 'config.json'}", "tasks=[starpilot,bossfight,bigfish]", "engine=openai"]
+    main([*words, f"continue_from={old}", f"out={longer}"])
+    setups = [(each["from_step"], each["engine"], each["python"][:4]) for each in Results.load(longer).setups]
+    assert setups == [(0, "envpool", "3.11"), (2048, "openai", sys.version[:4])]
+    report.main([str(old), "--out", str(tmp_path / "report"), "--no-mlflow"])
+    assert "\nfmal " in capsys.readouterr().out
+    report.main([str(longer), "--out", str(tmp_path / "report"), "--no-mlflow"])
+    assert "differ in engine (envpool, openai)" in capsys.readouterr().out
+
+
+def test_auto_keeps_the_precision_and_engine_that_a_run_began_with(tmp_path, monkeypatch, openai_engine):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setenv("FMAL_ENGINE", "openai")
+        patch.setattr(hardware, "_has_fast_bf16", lambda _: False)
+        in_update(patch, 6, lambda _: signal.raise_signal(signal.SIGTERM))
+        train(tmp_path / "one", *ONE_TASK)
+    monkeypatch.delenv("FMAL_ENGINE", raising=False)
+    monkeypatch.setattr(hardware, "_has_fast_bf16", lambda _: True)
+    train(tmp_path / "one", *ONE_TASK)
+    longer = train(tmp_path / "two", *ONE_TASK, "tasks=[starpilot,maze]", f"continue_from={tmp_path / 'one'}")
+    assert [(each["precision"], each["engine"]) for each in longer["setups"]] == [("float32", "openai")]

@@ -54,7 +54,7 @@ def test_with_no_other_task_the_copy_is_unchanged():
     perturb(actor)
     policy = consolidate_policy(actor, memory, ClockEnv([8]), "current", **BRIEFLY)
     assert policy is not actor
-    assert all(map(torch.equal, policy.parameters(), actor.parameters()))
+    assert all(map(torch.equal, policy.parameters(), actor.parameters(), strict=True))
 
 
 @pytest.mark.parametrize("option", [{"steps": 0}, {"weight_decay": -1}, {"lr": -1}, {"states": 0.5}])
