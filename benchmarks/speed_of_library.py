@@ -89,7 +89,7 @@ def composed(setup: Setup) -> Iterator[Comparison]:
     def step(loss: LossModule, size: int) -> None:
         terms = loss(samples[torch.randperm(len(samples))[:size]])
         optimizer.zero_grad()
-        sum(value for name, value in terms.items() if name.startswith("loss_")).backward()
+        sum(value for name, value in terms.items() if name.startswith("loss")).backward()
         torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
         optimizer.step()
 

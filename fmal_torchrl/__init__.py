@@ -1,40 +1,16 @@
 """Feature Map Attention Loss (FMAL) for continual reinforcement learning in TorchRL."""
 
-from fmal_torchrl.memory.fisher_memory import FisherMemory
-from fmal_torchrl.memory.recording import draw_states
-from fmal_torchrl.memory.task_memory import TaskMemory
-from fmal_torchrl.memory.unroll_reservoir import UnrollReservoir
-from fmal_torchrl.models.policy_file import load_policy
-from fmal_torchrl.objectives.attention import attention_distance, attention_map
-from fmal_torchrl.objectives.clear import CLEARLoss
-from fmal_torchrl.objectives.composed import AddedLoss
-from fmal_torchrl.objectives.distillation import DistillationLoss
-from fmal_torchrl.objectives.ewc import EWCLoss
-from fmal_torchrl.objectives.feature_attention import FeatureAttentionLoss
-from fmal_torchrl.objectives.feature_matching import FeatureMatchingLoss
-from fmal_torchrl.objectives.fmal import FMALLoss
-from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
-from fmal_torchrl.training.adaptation import adapt_policy
-from fmal_torchrl.training.consolidation import consolidate_policy
-from fmal_torchrl.training.evaluation import episode_returns
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "AddedLoss",
-    "CLEARLoss",
-    "DistillationLoss",
-    "EWCLoss",
-    "FMALLoss",
-    "FeatureAttentionLoss",
-    "FeatureMatchingLoss",
-    "FisherMemory",
-    "LogitMatchingLoss",
-    "TaskMemory",
-    "UnrollReservoir",
-    "adapt_policy",
-    "attention_distance",
-    "attention_map",
-    "consolidate_policy",
-    "draw_states",
-    "episode_returns",
-    "load_policy",
-]
+if TYPE_CHECKING:
+    from fmal_torchrl.library import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, because the commands must configure OpenMP before torch is imported.
+    return getattr(importlib.import_module("fmal_torchrl.library"), name)
+
+
+def __dir__() -> list[str]:
+    return __getattr__("__all__")

@@ -1,7 +1,6 @@
 """Playing whole episodes, for recording and evaluation alike."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -10,17 +9,10 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
 from fmal_torchrl.frames import take_rows
-from fmal_torchrl.objectives.actor import device_of, evaluating, refuse_recurrent, require_keys
+from fmal_torchrl.modules import device_of, evaluating, fixed_weights
+from fmal_torchrl.objectives.actor import refuse_recurrent, require_keys
 
 MAX_EPISODE_STEPS = 100_000
-
-
-@contextmanager
-def fixed_weights(device: torch.device) -> Iterator[None]:
-    """A stretch of inference, within which a network that uses autocast casts its weights only once."""
-    # Autocast keeps its casts until the outermost block ends, even if that block is disabled.
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
 
 
 def play_round(

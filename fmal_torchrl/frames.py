@@ -28,7 +28,12 @@ def to_device(batch: TensorDictBase, device: torch.device | None) -> TensorDictB
         batch = batch.apply(
             lambda values: torch.empty_like(values, pin_memory=True).copy_(values) if values.is_cpu else values
         )
-    return batch.to(device)
+    return batch.to(device) if device.type == "cuda" else batch.to(device, non_blocking=False)
+
+
+def on_cpu(batch: TensorDictBase) -> TensorDictBase:
+    """``batch.cpu()`` waits only for the current GPU, and so may return before a copy from another has ended."""
+    return to_device(batch, torch.device("cpu"))
 
 
 def channels_last(values: Tensor) -> Tensor:

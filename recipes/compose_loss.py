@@ -73,13 +73,13 @@ for game in args.games:
             for rows in torch.randperm(len(samples)).split(256):
                 terms = loss(samples[rows])
                 optimizer.zero_grad()
-                sum(value for name, value in terms.items() if name.startswith("loss_")).backward()
+                sum(value for name, value in terms.items() if name.startswith("loss")).backward()
                 nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
                 optimizer.step()
     memory.record(actor, env, game)  # FMAL
     env.close()
     print(
-        f"trained {game}:", {name: round(value.item(), 4) for name, value in terms.items() if name.startswith("loss_")}
+        f"trained {game}:", {name: round(value.item(), 4) for name, value in terms.items() if name.startswith("loss")}
     )
 
 adapted = adapt_policy(actor, memory, steps=args.adapt_steps)  # FMAL

@@ -101,7 +101,7 @@ for task in TASKS:
             for rows in torch.randperm(len(samples)).split(100):
                 terms = loss(samples[rows])
                 optimizer.zero_grad()
-                sum(value for name, value in terms.items() if name.startswith("loss_")).backward()
+                sum(value for name, value in terms.items() if name.startswith("loss")).backward()
                 optimizer.step()
     memory.record(actor, env, task)
     env.close()

@@ -18,6 +18,7 @@ from fmal_torchrl.analysis.metrics import Array
 from fmal_torchrl.analysis.style import drawing
 from fmal_torchrl.envs.games import Task
 from fmal_torchrl.files import replacing
+from fmal_torchrl.frames import on_cpu
 from fmal_torchrl.memory.recording import annotate
 from fmal_torchrl.seeding import private_random_stream
 from fmal_torchrl.training.games import Games
@@ -60,7 +61,7 @@ def save_clip(policy: TensorDictModuleBase, games: Games, task: Task, steps: int
     exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
     env = games.make(task, ("clip", task.game), 1)
     with closing(env), private_random_stream(games.seed), set_exploration_type(exploration), torch.no_grad():
-        played = env.rollout(steps, policy, break_when_any_done=False)[0].select("pixels", "action").cpu()
+        played = on_cpu(env.rollout(steps, policy, break_when_any_done=False)[0].select("pixels", "action"))
     pixels, maps = played["pixels"].numpy(), annotate(policy, played, None)["attention_map"].numpy()
     pairs = np.concatenate([pixels.transpose(0, 2, 3, 1), overlay(pixels, maps)], axis=2)
     size = (_CLIP_ZOOM * pairs.shape[2], _CLIP_ZOOM * pairs.shape[1])

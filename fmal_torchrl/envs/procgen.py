@@ -1,5 +1,6 @@
 """Procgen as a batched TorchRL environment."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,7 @@ class ProcgenEnv(EnvBase):
         count = self.batch_size[0]
         seeds = [derive_seed(seed, "game", index) for index in range(count)]
         self._engine = self._engine_class(self.task, seeds, torch.get_num_threads())
+        self._process = os.getpid()
         self._frames = np.zeros((count, 64, 64, 3), np.uint8)
         self._levels = np.zeros(count, np.int64)
         self._needs_reset = np.ones(count, bool)
@@ -98,6 +100,8 @@ class ProcgenEnv(EnvBase):
     def _open_engine(self) -> Engine:
         if self._engine is None:
             raise RuntimeError("This environment is closed. reset() opens it again.")
+        if self._process != os.getpid():
+            raise RuntimeError("An engine's threads do not survive a fork. Make the environment in the child process.")
         return self._engine
 
     def _selected(self, tensordict: TensorDictBase | None, key: str) -> Array:

@@ -1,5 +1,6 @@
 """Choosing the states that stand best for all the others."""
 
+import math
 from contextlib import ExitStack
 
 import torch
@@ -11,13 +12,13 @@ from fmal_torchrl.frames import take_rows
 from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
 
 _CANDIDATES_PER_STATE = 16
-_MOST_CANDIDATES = 8192  # Choosing takes time in proportion to candidates times states.
+_BLOCK = 8192  # Choosing takes time in proportion to candidates times states, so more are taken a block at a time.
 _TRIALS = 32
 _CHUNK = 256
 
 
 def candidates_for(count: int) -> int:
-    return max(count, min(_CANDIDATES_PER_STATE * count, _MOST_CANDIDATES))
+    return max(2 * count, min(_CANDIDATES_PER_STATE * count, _BLOCK))
 
 
 def covering_states(policy: TensorDictModuleBase, candidates: TensorDictBase, count: int) -> TensorDictBase:
@@ -27,9 +28,13 @@ def covering_states(policy: TensorDictModuleBase, candidates: TensorDictBase, co
     from sklearn.cluster import kmeans_plusplus  # It takes a second to load.
 
     units = torch.cat([_last_hidden_units(policy, chunk) for chunk in candidates.split(_CHUNK)])
-    seed = int(torch.randint(2**31, ()))
-    _, rows = kmeans_plusplus(units.double().cpu().numpy(), count, random_state=seed, n_local_trials=_TRIALS)
-    return take_rows(candidates, torch.from_numpy(rows).long())
+    blocks = torch.arange(len(units)).tensor_split(math.ceil(len(units) / _BLOCK))
+    chosen = []
+    for block in blocks:
+        points, seed = units[block].double().cpu().numpy(), int(torch.randint(2**31, ()))
+        _, rows = kmeans_plusplus(points, math.ceil(count / len(blocks)), random_state=seed, n_local_trials=_TRIALS)
+        chosen.append(block[rows])
+    return take_rows(candidates, torch.stack(chosen, 1).flatten()[:count])
 
 
 def _last_hidden_units(policy: TensorDictModuleBase, states: TensorDictBase) -> Tensor:

@@ -9,7 +9,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from fmal_torchrl.checks import real_number
-from fmal_torchrl.memory.task_memory import TaskName
+from fmal_torchrl.memory.storage import TaskName
+from fmal_torchrl.modules import copy_of, device_of, plain_modes
 from fmal_torchrl.objectives.actor import actor_logits, find_logits_key, require_keys
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32
 
@@ -21,7 +22,7 @@ def diagonal_fisher(actor: TensorDictModuleBase, states: TensorDictBase) -> Tens
     ``action`` must have been sampled from this actor. Frozen parameters get zero.
     """
     require_keys(states, [*actor.in_keys, "action"], "Pass states with the actions that the actor sampled")
-    logits_key, states = find_logits_key(actor), states.reshape(-1)
+    logits_key, states, actor = find_logits_key(actor), states.reshape(-1).clone(), copy_of(actor)
     totals = {parameter: at_least_float32(torch.zeros_like(parameter)) for parameter in actor.parameters()}
     trained = [parameter for parameter in totals if parameter.requires_grad]
     for state in states.split(1):
@@ -52,12 +53,13 @@ class FisherMemory:
 
     def add_task(self, actor: TensorDictModuleBase, states: TensorDictBase, task: TaskName) -> None:
         """Keep the actor's weights, and their Fisher on states with actions that the actor sampled."""
-        fisher = diagonal_fisher(actor, states)
-        anchor = torch.cat([parameter.detach().flatten() for parameter in actor.parameters()])
-        if self.decay is None:
-            self._tasks[task] = (fisher, anchor)
-        else:
-            self._tasks[None] = (fisher + sum(self.decay * old for old, _ in self.anchors(anchor)), anchor)
+        with plain_modes(device_of(actor)):
+            fisher = diagonal_fisher(actor, states)
+            anchor = torch.cat([parameter.detach().flatten() for parameter in actor.parameters()])
+            if self.decay is None:
+                self._tasks[task] = (fisher, anchor)
+            else:
+                self._tasks[None] = (fisher + sum(self.decay * old for old, _ in self.anchors(anchor)), anchor)
 
     def anchors(self, weights: Tensor, *, exclude: TaskName | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Each Fisher and its weights, on the device of ``weights``. An online sum cannot leave out a task."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from fmal_torchrl.episodes import play_round
-from fmal_torchrl.frames import pack_frames, take_rows, zero_rows
+from fmal_torchrl.frames import on_cpu, pack_frames, take_rows, zero_rows
 from fmal_torchrl.objectives.actor import actor_feature_maps, find_logits_key
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32, attention_map, direction
 
@@ -85,8 +85,8 @@ def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) ->
             state = step.select(*policy.in_keys).set("action", step[env.action_key])
             rows = playing[kept] * per_episode + slot[kept]
             if time == 0:
-                reservoir.update(zero_rows(state.cpu(), len(filled)))
-            reservoir[rows] = take_rows(state, playing[kept]).cpu()
+                reservoir.update(zero_rows(on_cpu(state), len(filled)))
+            reservoir[rows] = on_cpu(take_rows(state, playing[kept]))
             filled[rows] = True
 
     play_round(policy, env, offer)

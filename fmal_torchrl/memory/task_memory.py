@@ -7,25 +7,27 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer, TensorStorage
+from torchrl.data import ImmutableDatasetWriter, TensorDictReplayBuffer
 from torchrl.envs import EnvBase
 
 from fmal_torchrl.checks import choice, real_number, whole_number
 from fmal_torchrl.files import read_tensors, write_tensors
-from fmal_torchrl.frames import channels_last, pack_frames, take_rows
+from fmal_torchrl.frames import on_cpu, pack_frames
 from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
 from fmal_torchrl.memory.coverage import candidates_for, covering_states
 from fmal_torchrl.memory.recording import annotate, draw_states
+from fmal_torchrl.memory.storage import EvenSampler, TaskName, TaskStorage, split_by_task
 from fmal_torchrl.memory.teachers import FITTED_STATES, make_teacher, shrink_teacher
-from fmal_torchrl.objectives.actor import actor_attention, find_logits_key, require_keys
+from fmal_torchrl.modules import device_of, evaluating, plain_modes
+from fmal_torchrl.objectives.actor import require_keys
 from fmal_torchrl.objectives.attention import direction
 from fmal_torchrl.objectives.features import layer_name
+from fmal_torchrl.objectives.inspection import require_usable
 from fmal_torchrl.seeding import derive_seed, private_random_stream
 
-TaskName = str | int
 FORMAT_VERSION = 2
 SELECTIONS = ("even", "coverage")
 DEFAULT_PER_TASK = 2048
@@ -50,7 +52,8 @@ class TaskMemory(TensorDictReplayBuffer):
         seed: decides the actions played in recording, the states kept and the samples drawn.
     """
 
-    _has_several = False
+    _storage: TaskStorage
+    _sampler: EvenSampler
 
     def __init__(
         self,
@@ -66,40 +69,38 @@ class TaskMemory(TensorDictReplayBuffer):
     ) -> None:
         if per_task is not None and total is not None:
             raise ValueError("Give one budget: per_task or total, not both.")
-        super().__init__(storage=LazyTensorStorage(1))
+        self.seed = whole_number("seed", seed, low=0)
+        sampler = EvenSampler(derive_seed(self.seed, "sample"))
+        super().__init__(storage=TaskStorage(), sampler=sampler, writer=ImmutableDatasetWriter(), collate_fn=_as_it_is)
         if total is None:
             per_task = whole_number("per_task", DEFAULT_PER_TASK if per_task is None else per_task)
         self.per_task = per_task
         self.total = None if total is None else whole_number("total", total)
-        self.seed = whole_number("seed", seed, low=0)
         self.features, self.maps = features, maps
         self.frame_bytes = checked_frame_bytes("frame_bytes", frame_bytes)
         self.selection = choice("selection", selection, SELECTIONS)
         self.teacher_share = real_number("teacher_share", teacher_share, 0, 0.9)
         self.teachers: dict[TaskName, Tensor] = {}
         self.layer: str | None = None
-        self._rows = TensorDict(batch_size=[0])
-        self._sizes: dict[TaskName, int] = {}
-        self._generator = torch.Generator().manual_seed(derive_seed(self.seed, "sample"))
 
     @property
     def tasks(self) -> list[TaskName]:
         """The names of the stored tasks, in the order of their first recording."""
-        return list(self._sizes)
+        return list(self._storage.sizes)
 
     @property
     def sizes(self) -> dict[TaskName, int]:
         """The number of stored states of each task."""
-        return dict(self._sizes)
+        return dict(self._storage.sizes)
 
     @property
     def nbytes(self) -> int:
         """The size of all stored rows and teachers."""
-        return sum(values.nbytes for values in (*self._rows.values(True, True), *self.teachers.values()))
+        return sum(values.nbytes for values in (*self._storage.rows.values(True, True), *self.teachers.values()))
 
     def has_task_besides(self, task: TaskName | None) -> bool:
         # A compiled loss is traced anew when anything that it read changes, so names are read only if they matter.
-        return self._has_several or any(name != task for name in self._sizes)
+        return self._storage.has_several or any(name != task for name in self._storage.sizes)
 
     def record(
         self,
@@ -125,10 +126,10 @@ class TaskMemory(TensorDictReplayBuffer):
         share = self._share_with(task)
         layer = layer_name(policy, layer)
         self.require_layer(layer)
-        with private_random_stream(derive_seed(self.seed, "record", [*self._sizes, task].index(task))):
+        with private_random_stream(derive_seed(self.seed, "record", [*self.tasks, task].index(task))):
             # An unusable actor or layer should fail now, not after all the episodes.
             blank = env.fake_tensordict().reshape(-1)[:1]
-            actor_attention(policy, blank, torch.zeros(1, dtype=torch.long), find_logits_key(policy), layer)
+            require_usable(policy, blank, layer, maps=self.maps)
             compress_frames(pack_frames(blank.select(*policy.in_keys)), self.frame_bytes)
             drawn = candidates_for(share) if self.selection == "coverage" else share
             for_teacher = min(FITTED_STATES, _FITTED_PER_EPISODE * episodes) if self.teacher_share else 0
@@ -154,40 +155,47 @@ class TaskMemory(TensorDictReplayBuffer):
         require_keys(states, [*policy.in_keys, "action"])
         if not 0 < states.numel() <= share:
             raise ValueError(f"A task must have 1 to {share} states under this budget, not {states.numel()}.")
-        states = states.select(*policy.in_keys, "action").reshape(-1).detach().cpu()
+        states = states.select(*policy.in_keys, "action").reshape(-1).detach()
+        require_usable(policy, (states := on_cpu(states))[:1], layer, maps=self.maps)
         self._store(policy, states, states, task, layer)
 
     def sample(
         self,
-        batch_size: int = 64,
+        batch_size: int | None = None,
+        return_info: bool = False,
         *,
         exclude: TaskName | None = None,
         generator: torch.Generator | None = None,
-    ) -> TensorDictBase:
-        """Draw rows with replacement, as many of each task as of any other, but none of ``exclude``."""
-        batch_size = whole_number("batch_size", batch_size)
-        generator = generator or self._generator
-        allowed = torch.tensor([index for index, task in enumerate(self._sizes) if task != exclude])
-        if not len(allowed):
-            raise ValueError("The memory holds no task to sample. Call memory.record(policy, env, task) first.")
-        # Shuffling decides which tasks get the remainder of the batch.
-        allowed = allowed[torch.randperm(len(allowed), generator=generator)]
-        task = allowed[torch.arange(batch_size) % len(allowed)]
-        sizes = torch.tensor(list(self._sizes.values()))
-        within = torch.randint(2**62, (batch_size,), generator=generator) % sizes[task]
-        index = (sizes.cumsum(0) - sizes)[task] + within
-        batch = self._restored(take_rows(self._rows, index)).set("index", index)
-        return self._transform(batch) if len(self._transform) else batch
+    ) -> Any:
+        """Draw rows with replacement, 64 by default, as many of each task as of any other, but none of ``exclude``."""
+        batch_size = whole_number("batch_size", 64 if batch_size is None else batch_size)
+        index, _ = self._sampler.sample(self._storage, batch_size, exclude, generator)
+        batch = self._storage.get(index).set("index", index)
+        batch = self._transform(batch) if len(self._transform) else batch
+        return (batch, {"index": index}) if return_info else batch
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, str | tuple):
-            return self[:][index]
-        rows = self._restored(self._storage[index])
-        return self._transform(rows) if len(self._transform) else rows
+    # The inherited ways to assign to an entry would write to decoded copies.
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, str | tuple) and unravel_key(index):
+            self.set_(index, value)
+        else:
+            super().__setitem__(index, value)
+
+    def set_at_(self, key: Any, value: Any, index: Any) -> TaskMemory:
+        self._storage.set(index, TensorDict({key: value}))
+        return self
+
+    def set_(self, key: Any, value: Any) -> TaskMemory:
+        return self.set_at_(key, value, slice(None))
+
+    def update_(self, input_dict_or_td: Any, clone: bool = False, *, keys_to_update: Any = None) -> TaskMemory:
+        entries = TensorDict.from_any(input_dict_or_td)
+        self._storage.set(slice(None), entries if keys_to_update is None else entries.select(*keys_to_update))
+        return self
 
     def require_layer(self, layer: str | None) -> None:
         """Refuse a layer other than that of the stored maps, even one of the same shape."""
-        if self._sizes and layer != self.layer:
+        if self.tasks and layer != self.layer:
             raise ValueError(
                 f"The memory's maps were recorded with layer={self.layer!r}, not layer={layer!r}. Pass the "
                 "same layer to FeatureAttentionLoss and to every memory.record()."
@@ -196,13 +204,14 @@ class TaskMemory(TensorDictReplayBuffer):
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget all tasks."""
         self.teachers = {}
-        self._hold({})
+        self._storage.hold({})
 
     def state_dict(self) -> dict[str, Any]:
         teachers = {f"_teacher/{self.tasks.index(task)}": teacher for task, teacher in self.teachers.items()}
+        rows = self._storage.state_dict()
         return {
-            "tensors": {**self._rows.flatten_keys("/"), **teachers, "_generator": self._generator.get_state()},
-            "sizes": [[task, size] for task, size in self._sizes.items()],
+            "tensors": rows["tensors"] | teachers | {"_generator": self._sampler.generator.get_state()},
+            "sizes": rows["sizes"],
             "per_task": self.per_task,
             "total": self.total,
             "features": self.features,
@@ -216,21 +225,25 @@ class TaskMemory(TensorDictReplayBuffer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         tensors, sizes = dict(state_dict["tensors"]), dict(state_dict["sizes"])
-        self._generator.set_state(tensors.pop("_generator"))
+        self._sampler.generator.set_state(tensors.pop("_generator"))
         self.teacher_share = state_dict.get("teacher_share", 0.0)
         self.teachers = {
             task: tensors.pop(key) for at, task in enumerate(sizes) if (key := f"_teacher/{at}") in tensors
         }
-        rows = TensorDict(tensors, [sum(sizes.values())]).unflatten_keys("/")
-        self._hold(_split_by_task(rows, sizes))
+        self._storage.load_state_dict({"tensors": tensors, "sizes": sizes})
         self.per_task, self.total = state_dict["per_task"], state_dict["total"]
         self.features, self.maps = state_dict.get("features", False), state_dict.get("maps", True)
         self.frame_bytes, self.selection = state_dict.get("frame_bytes", 0), state_dict.get("selection", "even")
         self.seed, self.layer = state_dict["seed"], state_dict["layer"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the memory to one safetensors file."""
-        write_tensors(Path(path), "memory", FORMAT_VERSION, **self.state_dict())
+        """Write the memory to one safetensors file: ``path``, or if that is a folder, its ``memory.safetensors``."""
+        file = Path(path, "memory.safetensors") if Path(path).is_dir() else Path(path)
+        write_tensors(file, "memory", FORMAT_VERSION, **self.state_dict())
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Write the memory into a folder, as TorchRL's buffers do, but with no pickle."""
+        self.save(Path(path, "memory.safetensors"))
 
     def load(self, path: str | os.PathLike[str]) -> TaskMemory:
         """Replace this memory with a saved one, from its file or a run's folder, and return it."""
@@ -238,14 +251,17 @@ class TaskMemory(TensorDictReplayBuffer):
         self.load_state_dict({"tensors": tensors, **details})
         return self
 
-    # The inherited methods would write and run a pickle.
-    dump = dumps = save
-    loads = load
+    dump, loads = dumps, load
 
     def extend(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("A TaskMemory takes whole tasks, so that none is overwritten: use record() or add_task().")
 
     add = extend
+
+    def set_storage(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A TaskMemory needs its own storage and sampler. For others, copy memory[:] to a new buffer.")
+
+    set_sampler = set_writer = set_storage
 
     def _store(
         self,
@@ -255,11 +271,18 @@ class TaskMemory(TensorDictReplayBuffer):
         task: TaskName,
         layer: str | None,
     ) -> None:
-        rows, share = self._rows_for(policy, states, layer), self._share_with(task)
-        kept = _split_by_task(self._rows, self._sizes)
-        if kept and _layout(rows) != _layout(self._rows.exclude("task")):
+        with plain_modes(device_of(policy)), evaluating(policy):
+            self._add_rows(policy, self._rows_for(policy, states, layer), played, task)
+        self.layer = layer
+
+    def _add_rows(
+        self, policy: TensorDictModuleBase, rows: TensorDictBase, played: TensorDictBase, task: TaskName
+    ) -> None:
+        held, share = self._storage.rows, self._share_with(task)
+        kept = split_by_task(held, self.sizes)
+        if kept and _layout(rows) != _layout(held.exclude("task")):
             raise ValueError(
-                f"Task {task!r} gives rows {_layout(rows)}, but the memory holds {_layout(self._rows)}. "
+                f"Task {task!r} gives rows {_layout(rows)}, but the memory holds {_layout(held)}. "
                 "All tasks need the same observations, actions and network."
             )
         row_bytes = rows[:1].bytes() + torch.long.itemsize  # With the task's index.
@@ -268,10 +291,10 @@ class TaskMemory(TensorDictReplayBuffer):
         teachers[task] = make_teacher(policy, played, room) if room else None
         self.teachers = {name: teacher for name, teacher in teachers.items() if teacher is not None}
         if self.teacher_share and (untaught := [name for name in teachers if name not in self.teachers]):
-            warnings.warn(f"{room:,} bytes hold no teacher, so {untaught} will keep only states.", stacklevel=3)
+            warnings.warn(f"{room:,} bytes hold no teacher, so {untaught} will keep only states.", stacklevel=4)
         displaced = {name: math.ceil(len(teacher) / row_bytes) for name, teacher in self.teachers.items()}
-        self._hold({name: part[: share - displaced.get(name, 0)] for name, part in (kept | {task: rows}).items()})
-        self.layer = layer
+        kept[task] = rows
+        self._storage.hold({name: part[: share - displaced.get(name, 0)] for name, part in kept.items()})
 
     def _rows_for(self, policy: TensorDictModuleBase, states: TensorDictBase, layer: str | None) -> TensorDictBase:
         rows = annotate(policy, states, layer, features=self.features)
@@ -285,12 +308,6 @@ class TaskMemory(TensorDictReplayBuffer):
             rows.update({"attention_map": maps.half(), "logits": rows["logits"].half()})
         return rows if self.maps else rows.exclude("attention_map")
 
-    def _restored(self, rows: TensorDictBase) -> TensorDictBase:
-        """Rows as the losses read them. Always a new TensorDict, so that `actor(memory[:])` replaces no logits."""
-        if not self.frame_bytes:
-            return rows.copy()
-        return decompress_frames(rows).update(rows.select("attention_map", "logits", strict=False).float())
-
     def _share_with(self, task: TaskName) -> int:
         """The number of states per task once ``task`` is stored."""
         if not isinstance(task, TaskName):
@@ -298,21 +315,14 @@ class TaskMemory(TensorDictReplayBuffer):
         if self.total is None:
             assert self.per_task is not None
             return self.per_task
-        count = len({*self._sizes, task})
+        count = len({*self.tasks, task})
         if count > self.total:
             raise ValueError(f"A total of {self.total} states cannot keep {count} tasks. Raise the budget.")
         return self.total // count
 
-    def _hold(self, tasks: dict[TaskName, TensorDictBase]) -> None:
-        parts = [rows.copy().set("task", torch.full(rows.shape, index)) for index, rows in enumerate(tasks.values())]
-        self._rows = TensorDict.cat(parts).apply(channels_last) if parts else TensorDict(batch_size=[0])
-        self._sizes = {task: len(rows) for task, rows in tasks.items()}
-        self._has_several = len(tasks) > 1
-        self.set_storage(TensorStorage(self._rows) if parts else LazyTensorStorage(1))
 
-
-def _split_by_task(rows: TensorDictBase, sizes: dict[TaskName, int]) -> dict[TaskName, TensorDictBase]:
-    return dict(zip(sizes, rows.split(list(sizes.values())), strict=True)) if sizes else {}
+def _as_it_is(rows: TensorDictBase) -> TensorDictBase:
+    return rows
 
 
 def _layout(rows: TensorDictBase) -> dict[Any, tuple[torch.dtype, list[int]]]:

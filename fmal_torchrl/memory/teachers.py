@@ -5,7 +5,6 @@ a sum of components in order of importance, so that dropping the last ones makes
 """
 
 import bisect
-import copy
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fmal_torchrl.modules import copy_of
 from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
 from fmal_torchrl.objectives.attention import action_indices
 
@@ -29,7 +29,7 @@ _CHUNK = 256
 
 def make_teacher(policy: TensorDictModuleBase, states: TensorDictBase, room: int) -> Tensor | None:
     """At most ``room`` bytes that act as ``policy`` does near ``states``, or None if that is too few."""
-    rounded, weights, parts = copy.deepcopy(policy), dict(policy.named_parameters()), {}
+    rounded, weights, parts = copy_of(policy), dict(policy.named_parameters()), {}
     for name, values in _tensors(rounded).items():
         if name in weights and values.ndim > 1 and values[0].numel() > 1:
             parts[f"codes/{name}"], parts[f"steps/{name}"] = _round(values, _STEP)
@@ -52,7 +52,7 @@ def shrink_teacher(teacher: Tensor, room: int) -> Tensor | None:
 
 def restore_teacher(teacher: Tensor, actor: TensorDictModuleBase) -> TensorDictModuleBase:
     """A copy of ``actor``, which must have the teacher's layers, with the teacher's weights."""
-    restored, parts, weights = copy.deepcopy(actor), _inflate(teacher), {}
+    restored, parts, weights = copy_of(actor), _inflate(teacher), {}
     for key, values in parts.items():
         kind, _, name = key.partition("/")
         if kind == "exact":
@@ -101,7 +101,7 @@ def _observe(policy: TensorDictModuleBase, layer: str, states: TensorDictBase) -
                 logits = actor_logits(policy, chunk, find_logits_key(policy))
             if not watching.inputs:
                 return ()
-            actions = action_indices(chunk["action"].to(logits.device), logits)
+            actions = action_indices(chunk["action"].to(logits.device, copy=True), logits)
             surprise = nn.functional.cross_entropy(logits, actions, reduction="sum")
         gradients += torch.autograd.grad(surprise, watching.probes, materialize_grads=True)
         inputs += watching.inputs

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from fmal_torchrl.checks import whole_number
-from fmal_torchrl.frames import take_rows, zero_rows
+from fmal_torchrl.frames import on_cpu, take_rows, zero_rows
 from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
 from fmal_torchrl.seeding import derive_seed
 
@@ -52,7 +52,7 @@ class UnrollReservoir:
             if slot < capacity:
                 slots[slot] = start
         for slot, start in slots.items():
-            kept = compress_frames(steps[start : start + self.length].cpu(), self.frame_bytes)
+            kept = compress_frames(on_cpu(steps[start : start + self.length]), self.frame_bytes)
             self._steps[slot * self.length : (slot + 1) * self.length] = kept
 
     def sample(self, unrolls: int) -> TensorDictBase:
@@ -88,7 +88,8 @@ class UnrollReservoir:
         needed = steps[: self.length].bytes()
         if needed > self.budget:
             raise ValueError(f"A budget of {self.budget:,} bytes holds no unroll of {needed:,}.")
-        self._steps = zero_rows(steps[:1].cpu(), self.budget // needed * self.length)
+        with torch.inference_mode(False):  # Later rollouts may be offered outside it.
+            self._steps = zero_rows(on_cpu(steps[:1]), self.budget // needed * self.length)
 
     def _filled(self) -> TensorDictBase:
         return self._steps[: len(self) * self.length]

@@ -14,7 +14,7 @@ from torchrl.objectives import LossModule
 from fmal_torchrl.config import RunConfig
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.models.networks import Agent
-from fmal_torchrl.objectives.actor import device_of
+from fmal_torchrl.modules import device_of
 
 # Takes a number of episodes, and makes the task's environment with a fitting number of games side by side.
 MakeEnv = Callable[[int], EnvBase]

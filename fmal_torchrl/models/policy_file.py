@@ -47,7 +47,7 @@ def load_policy(path: str | os.PathLike[str], device: torch.device | str = "cpu"
 
     It reads uint8 ``pixels`` and writes ``logits`` and a sampled ``action``, in float32.
     """
-    return load_agent(Path(path)).actor().to(device)
+    return load_agent(Path(path)).actor().to(device).eval()
 
 
 def _stable_names(module: nn.Module) -> nn.Module:

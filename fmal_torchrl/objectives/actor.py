@@ -1,22 +1,25 @@
 """Running a user's actor on stored states."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
-from torch import Tensor, distributions, nn
+from torch import Tensor, distributions
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import DistributionalQValueModule, QValueModule
 
 from fmal_torchrl.frames import to_device, unpack_frames
+from fmal_torchrl.modules import device_of, evaluating, plain_modes, usable_by_autograd
 from fmal_torchrl.objectives.attention import attention_map
 from fmal_torchrl.objectives.compiling import traced_by_running
 from fmal_torchrl.objectives.features import tracking_features
+from fmal_torchrl.objectives.masks import mask_illegal_actions
 
 
 def find_logits_key(actor: TensorDictModuleBase) -> NestedKey:
-    """The key under which the actor writes raw logits. Refuses actors without discrete actions."""
+    """The key under which the actor writes raw logits or action values. Refuses actors without discrete actions."""
     if not isinstance(actor, TensorDictModuleBase):
         raise TypeError(
             f"The actor must be a TensorDict module, not {type(actor).__name__}. Wrap a plain network as "
@@ -24,6 +27,10 @@ def find_logits_key(actor: TensorDictModuleBase) -> NestedKey:
         )
     refuse_recurrent(actor)
     for module in actor.modules():
+        if isinstance(module, DistributionalQValueModule):
+            raise ValueError("FMAL needs one value per action, not a distribution of values. Use a QValueActor.")
+        if isinstance(module, QValueModule):
+            return module.action_value_key
         if isinstance(module, ProbabilisticTensorDictModule):
             parameters = dict(zip(module.dist_keys, module.in_keys, strict=True))
             kind = module.distribution_class
@@ -61,39 +68,25 @@ def require_keys(
             )
 
 
-def device_of(module: nn.Module) -> torch.device:
-    return next(module.parameters(), torch.empty(0)).device
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, so that dropout and batch statistics neither blur the result nor change."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        object.__setattr__(part, "training", False)  # Module.__setattr__ is slow, and this runs every update.
-    try:
-        yield
-    finally:
-        for part in training:
-            object.__setattr__(part, "training", True)
-
-
 def actor_outputs(actor: TensorDictModuleBase, states: TensorDictBase) -> TensorDictBase:
-    """All that the actor writes before it draws an action, on a flat batch that is left untouched."""
+    """All that the actor writes before it draws an action, on a flat batch that is left untouched.
+
+    The logit of an action that the actor's mask rules out is minus infinity.
+    """
     require_keys(states, actor.in_keys)
     weights = next(actor.parameters())
     device = weights.device
     inputs = unpack_frames(to_device(states, device), weights.dtype).select(*actor.in_keys)
+    inputs = inputs.apply(usable_by_autograd)
     if all(parameter.is_contiguous() for parameter in actor.parameters()):
         # A network that did not ask for channels-last may flatten with view().
         inputs = inputs.apply(Tensor.contiguous)
-    # The caller's autocast is set aside: it would make a state's result depend on who asks for it.
     with (
         evaluating(actor),
         torch.autocast(device.type, enabled=False),
         set_exploration_type(ExplorationType.DETERMINISTIC),
     ):
-        return getattr(actor, "get_dist_params", actor)(inputs)
+        return mask_illegal_actions(actor, getattr(actor, "get_dist_params", actor)(inputs))
 
 
 @traced_by_running
@@ -113,7 +106,12 @@ def actor_feature_maps(
     actor: TensorDictModuleBase, states: TensorDictBase, logits_key: NestedKey, layer: str | None = None
 ) -> tuple[list[Tensor], Tensor]:
     """The feature maps up to the CNN's output, and the logits, always with the graph that joins them."""
-    with torch.enable_grad(), tracking_features(actor, layer) as tracker:
+    with (
+        plain_modes(device_of(actor)),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),  # The fused kernels of self-attention have no second derivative.
+        tracking_features(actor, layer) as tracker,
+    ):
         logits = actor_logits(actor, states, logits_key)
     return tracker.maps, logits
 

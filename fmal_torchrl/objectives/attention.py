@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fmal_torchrl.modules import plain_modes, usable_by_autograd
+
 
 def attention_map(features: Tensor, logits: Tensor, action: Tensor) -> Tensor:
     """Equation 5: ``Q = sum_k (dy_c / dA_k) * A_k``, differentiable through both factors.
@@ -26,11 +28,11 @@ def attention_map(features: Tensor, logits: Tensor, action: Tensor) -> Tensor:
             "detaching; for a frozen CNN, call features.requires_grad_() before the dense layers."
         )
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        chosen = logits.gather(1, action_indices(action, logits).unsqueeze(1)).sum()
-    (weights,) = torch.autograd.grad(
-        chosen, features, create_graph=differentiable, retain_graph=True, allow_unused=True
-    )
+    with plain_modes(logits.device), torch.enable_grad():
+        chosen = logits.gather(1, usable_by_autograd(action_indices(action, logits)).unsqueeze(1)).sum()
+        (weights,) = torch.autograd.grad(
+            chosen, features, create_graph=differentiable, retain_graph=True, allow_unused=True
+        )
     if weights is None:
         raise ValueError(
             "The logits do not depend on these features. Use the output of the CNN that feeds the actor's dense "

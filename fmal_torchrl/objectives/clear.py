@@ -11,9 +11,11 @@ from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 from fmal_torchrl.checks import real_number
 from fmal_torchrl.frames import to_device
-from fmal_torchrl.objectives.actor import actor_outputs, device_of, find_logits_key, require_keys
+from fmal_torchrl.modules import device_of, evaluating
+from fmal_torchrl.objectives.actor import actor_outputs, find_logits_key, require_keys
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32
 from fmal_torchrl.objectives.distillation import policy_divergence
+from fmal_torchrl.objectives.masks import masked_like
 
 DEFAULT_POLICY_CLONING = 0.1
 
@@ -85,17 +87,19 @@ class CLEARLoss(LossModule):
             raise ValueError(f"Expected unrolls [B, T + 1] of at least two steps, not {list(tensordict.shape)}.")
         unrolls = to_device(tensordict, device_of(self.actor_network))
         flat = unrolls.reshape(-1)
-        outputs = self.critic_network(actor_outputs(self.actor_network, flat))
+        with evaluating(self.critic_network), torch.autocast(device_of(self.actor_network).type, enabled=False):
+            outputs = self.critic_network(actor_outputs(self.actor_network, flat))
         actions = action_indices(flat[keys.action], outputs[keys.logits]).reshape(*unrolls.shape, 1)[:, :-1]
         outputs = outputs.select(keys.logits, keys.value).apply(at_least_float32).reshape(unrolls.shape)
         logits, value, stored = outputs[keys.logits][:, :-1], outputs[keys.value][:, :-1], unrolls[:, :-1]
+        stored_logits = masked_like(stored[keys.logits], logits)
         policy = torch.distributions.Categorical(logits=logits, validate_args=False)
         log_prob = policy.logits.gather(2, actions)
         with torch.no_grad():
             advantage, target = vtrace_advantage_estimate(
                 self.gamma,
                 log_pi=log_prob,
-                log_mu=stored[keys.logits].log_softmax(2).gather(2, actions),
+                log_mu=stored_logits.log_softmax(2).gather(2, actions),
                 state_value=value,
                 next_state_value=outputs[keys.value][:, 1:],
                 reward=stored["next", keys.reward],
@@ -110,7 +114,7 @@ class CLEARLoss(LossModule):
         )
         return TensorDict(
             loss_vtrace=vtrace,
-            loss_policy_cloning=self.policy_cloning * policy_divergence(logits, stored[keys.logits].detach()).mean(),
+            loss_policy_cloning=self.policy_cloning * policy_divergence(logits, stored_logits).mean(),
             loss_value_cloning=self.value_cloning * _squared_error(value, stored[keys.value].detach()),
         )
 

@@ -1,7 +1,7 @@
 """An RL loss with terms added to it, which can still be used as that loss."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -16,6 +16,7 @@ class ComposedLoss(LossModule):
     def __init__(self, rl_loss: LossModule) -> None:
         super().__init__()
         self.rl_loss = rl_loss
+        self._has_update_associated = rl_loss._has_update_associated
 
     def set_keys(self, **kwargs: NestedKey | None) -> None:
         self.rl_loss.set_keys(**kwargs)
@@ -23,6 +24,14 @@ class ComposedLoss(LossModule):
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> ComposedLoss:
         self.rl_loss.make_value_estimator(value_type, **hyperparams)
         return self
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """With the RL loss's target parameters, which is where TorchRL's target updaters look for them."""
+        yield from super().named_children()
+        yield from ((name, child) for name, child in self.rl_loss.named_children() if name.startswith("target_"))
+
+    def children(self) -> Iterator[nn.Module]:
+        return (child for _, child in super().named_children())
 
     @staticmethod
     def _joined(terms: TensorDictBase, added: Mapping[str, Tensor]) -> TensorDictBase:
@@ -88,8 +97,16 @@ class ComposedLoss(LossModule):
         return self.rl_loss.in_keys
 
     @property
-    def out_keys(self) -> list[NestedKey]:
+    def _out_keys(self) -> list[NestedKey]:
         return [key for part in self.children() for key in getattr(part, "out_keys", ())]
+
+    @property
+    def out_keys(self) -> list[NestedKey]:
+        return self.__dict__.get("_out_keys_apparent", self._out_keys)
+
+    @out_keys.setter
+    def out_keys(self, keys: list[NestedKey]) -> None:
+        self._out_keys_apparent = list(keys)
 
 
 class AddedLoss(ComposedLoss):
@@ -107,6 +124,6 @@ class AddedLoss(ComposedLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         terms, added = self.rl_loss(tensordict), dict(self.terms())
-        if added and not any(name.startswith("loss_") for name in added):
+        if added and not any(name.startswith("loss") for name in added):
             raise KeyError(f"None of {list(added)} would be trained on. Start the name of a loss with 'loss_'.")
         return self._joined(terms, added)

@@ -27,6 +27,7 @@ class FeatureTracker(TorchFunctionMode):
         super().__init__()
         self.maps: list[Tensor] = []
         self.settled = False
+        self.convolved_to_a_point = False
         self._newest: Tensor | None = None
         self._axes = _AXES
 
@@ -38,6 +39,8 @@ class FeatureTracker(TorchFunctionMode):
         if self.settled or not isinstance(result, Tensor) or result.ndim != 4:
             return result
         if func is torch.conv2d or (func is Tensor.to_dense and args[0].is_mkldnn):
+            if func is torch.conv2d and result.shape[2:].numel() == 1 and self._reads_newest([*args, *kwargs.values()]):
+                self.convolved_to_a_point = True
             if not result.requires_grad:
                 result = result.requires_grad_().clone()  # A frozen CNN still has attention maps.
             return self._follow(result, _AXES)
@@ -67,6 +70,7 @@ class FeatureTracker(TorchFunctionMode):
         if upright.shape[2:].numel() == 1:
             return result
         self.maps.append(upright)
+        self.convolved_to_a_point = False
         # The network must go on from the upright map, or its logits would not depend on it.
         self._newest, self._axes = (result if upright is result else upright.permute(order)), axes
         return self._newest
@@ -92,6 +96,12 @@ def tracking_features(actor: nn.Module, layer: str | None) -> Iterator[FeatureTr
             f"The logits do not depend on layer {layer!r}: the actor never calls it. Name the last layer of "
             "the actor's CNN, or leave layer=None to have it found."
         )
+    if layer is None and tracker.convolved_to_a_point:
+        raise ValueError(
+            f"The actor's last convolution turns a map {list(tracker.maps[-1].shape[1:])} into 1x1, which leaves "
+            "nothing to attend to. Pass layer= the module whose output the maps should be taken on, both to the "
+            f"loss and to the memory. The convolutions are {_convolutions(actor)}."
+        )
     if not tracker.maps:
         raise ValueError(
             "Found no convolutional feature map [B, K, H, W] larger than 1x1 in the actor. FMAL needs a CNN; "
@@ -106,8 +116,11 @@ def layer_name(actor: nn.Module, layer: nn.Module | str | None) -> str | None:
     for name, module in actor.named_modules():
         if module is layer or name == layer:
             return name
-    convolutions = [name for name, module in actor.named_modules() if isinstance(module, nn.Conv2d)]
     raise ValueError(
         f"The logits do not depend on layer {layer!r}: it is not part of the actor. Leave layer=None to have "
-        f"it found, or pass one of the actor's modules or its name. Its convolutions are {convolutions}."
+        f"it found, or pass one of the actor's modules or its name. Its convolutions are {_convolutions(actor)}."
     )
+
+
+def _convolutions(actor: nn.Module) -> list[str]:
+    return [name for name, module in actor.named_modules() if isinstance(module, nn.Conv2d)]

@@ -8,8 +8,10 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 
 from fmal_torchrl.frames import to_device
-from fmal_torchrl.objectives.actor import actor_logits, device_of, require_keys
+from fmal_torchrl.modules import device_of
+from fmal_torchrl.objectives.actor import actor_logits, require_keys
 from fmal_torchrl.objectives.attention import at_least_float32
+from fmal_torchrl.objectives.masks import masked_like
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
 
@@ -52,22 +54,23 @@ class LogitMatchingLoss(StoredStateLoss):
         require_keys(tensordict, [keys.stored_logits])
         tensordict = to_device(tensordict, device_of(self.actor_network))
         stored = tensordict.reshape(-1)
-        target = stored[keys.stored_logits].detach()
+        target = stored[keys.stored_logits]
         logits = actor_logits(self.actor_network, stored, keys.logits)
         if logits.shape != target.shape:
             raise ValueError(
                 f"The actor's logits have shape {list(logits.shape)} and the stored ones {list(target.shape)}. "
                 "Record the memory with an actor that has the same actions."
             )
-        error = self._error(at_least_float32(logits), target).reshape(tensordict.shape)
+        error = self._error(at_least_float32(logits), masked_like(target, logits)).reshape(tensordict.shape)
         weights = None
         if self.reduction == "mean" and (task := tensordict.get(keys.task, None)) is not None:
             # Unlike unique(), this has a fixed shape, so it compiles and does not wait for a GPU.
             ordered = (task := task.flatten()).sort().values
             task_size = torch.searchsorted(ordered, task, right=True) - torch.searchsorted(ordered, task)
             weights = 1 / task_size.reshape(error.shape).to(error.dtype)
-        return TensorDict({self.out_keys[0]: self.alpha * self._reduce_loss(error, tensordict, weights=weights)})
+        loss = self.alpha * self._reduce_loss(error, tensordict, weights=weights)
+        return TensorDict({self.out_keys_source[0]: loss})
 
     def _error(self, logits: Tensor, stored_logits: Tensor) -> Tensor:
-        # Actions that the network masks have a logit of minus infinity on both sides.
+        # Masked actions have a logit of minus infinity on both sides.
         return (logits - stored_logits).masked_fill(stored_logits.isneginf(), 0).square().mean(1)

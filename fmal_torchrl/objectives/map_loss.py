@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from fmal_torchrl.checks import real_number
 from fmal_torchrl.frames import to_device
-from fmal_torchrl.objectives.actor import device_of, require_keys
+from fmal_torchrl.modules import device_of
+from fmal_torchrl.objectives.actor import require_keys
 from fmal_torchrl.objectives.attention import attention_distance
 from fmal_torchrl.objectives.features import layer_name
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
@@ -38,7 +39,7 @@ class MapLoss(StoredStateLoss):
         current, stored = self._maps(tensordict.reshape(-1))
         distance = attention_distance(current, stored.detach(), self.p)
         loss = self.alpha * self._reduce_loss(distance.reshape(tensordict.shape), tensordict)
-        return TensorDict(dict(zip(self.out_keys, (loss, distance.detach().mean()), strict=True)))
+        return TensorDict(dict(zip(self.out_keys_source, (loss, distance.detach().mean()), strict=True)))
 
     def _maps(self, rows: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The current and the stored map of each row."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 
 from fmal_torchrl.checks import real_number
-from fmal_torchrl.objectives.actor import device_of
+from fmal_torchrl.modules import device_of
 
 
 class WeightedLoss(LossModule):

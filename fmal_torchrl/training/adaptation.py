@@ -1,6 +1,5 @@
 """Refitting the dense layers to the stored logits (Eq. 8)."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from fmal_torchrl.checks import real_number, whole_number
 from fmal_torchrl.frames import SCALE_KEY, take, unpack_frames
 from fmal_torchrl.memory.task_memory import TaskMemory
+from fmal_torchrl.modules import copy_of, device_of, plain_modes
 from fmal_torchrl.objectives.actor import actor_feature_maps, actor_logits, find_logits_key
 from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
 from fmal_torchrl.seeding import derive_seed
@@ -27,7 +27,7 @@ def adapt_policy(
     batch_size: int = 256,
     lr: float = 1e-3,
 ) -> TensorDictModuleBase:
-    """A copy of ``actor`` whose dense layers are fitted to the stored logits of all tasks.
+    """A copy of ``actor``, in evaluation mode, whose dense layers are fitted to the stored logits of all tasks.
 
     The copy's CNN, everything up to the memory's layer, is bit-identical to the original's. Neither
     ``actor`` nor ``memory`` changes. Record the last task first, or the copy will forget it.
@@ -40,18 +40,17 @@ def adapt_policy(
         lr: the first learning rate, which falls to zero along a cosine.
     """
     steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
+    lr = real_number("lr", lr)
     generator = torch.Generator().manual_seed(derive_seed(memory.seed, "adapt"))
-    probe = memory.sample(2, generator=generator)
-    adapted = copy.deepcopy(actor)
-    loss = LogitMatchingLoss(adapted)
-    with torch.enable_grad(), _frozen_cnn(adapted, probe, memory.layer) as (cnn, dense):
-        optimizer = torch.optim.Adam(dense, lr=real_number("lr", lr), fused=True)
-        with _replaying_cnn(adapted, cnn, memory) as prepare:
+    with plain_modes(device_of(actor)), torch.enable_grad():
+        probe, adapted = memory.sample(2, generator=generator), copy_of(actor)
+        loss = LogitMatchingLoss(adapted)
+        with _frozen_cnn(adapted, probe, memory.layer) as (cnn, dense), _replaying_cnn(adapted, cnn, memory) as prepare:
 
             def error() -> Tensor:
                 return loss(prepare(memory.sample(batch_size, generator=generator)))["loss_logits"]
 
-            minimise(error, optimizer, steps, "Adaptation")
+            minimise(error, torch.optim.Adam(dense, lr=lr, fused=True), steps, "Adaptation")
     return adapted
 
 

@@ -1,6 +1,6 @@
 """Distilling all tasks into the whole network: the last step of ``fmal_plus``."""
 
-import copy
+from collections.abc import Callable
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -9,12 +9,12 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from fmal_torchrl.checks import real_number, whole_number
-from fmal_torchrl.episodes import fixed_weights
 from fmal_torchrl.frames import SCALE_KEY, channels_last, take_rows
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory, TaskName
 from fmal_torchrl.memory.teachers import restore_teacher
-from fmal_torchrl.objectives.actor import actor_logits, device_of, find_logits_key
+from fmal_torchrl.modules import copy_of, device_of, fixed_weights, plain_modes
+from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
 from fmal_torchrl.objectives.distillation import DistillationLoss
 from fmal_torchrl.seeding import derive_seed, private_random_stream
 from fmal_torchrl.training.fitting import minimise
@@ -36,7 +36,7 @@ def consolidate_policy(
     """A copy of ``actor`` whose every layer is fitted to the stored policies and to its own on the current task.
 
     Call it after training ``task`` and before recording it, while the old tasks still have the whole memory.
-    This resets ``env``. Neither ``actor`` nor ``memory`` changes.
+    The copy is in evaluation mode. This resets ``env``. Neither ``actor`` nor ``memory`` changes.
 
     Args:
         actor: the trained actor.
@@ -52,38 +52,42 @@ def consolidate_policy(
     """
     states, episodes = whole_number("states", states), whole_number("episodes", episodes)
     steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
-    student = copy.deepcopy(actor)
-    loss, weights = DistillationLoss(student), [each for each in student.parameters() if each.requires_grad]
-    optimizer = torch.optim.AdamW(
-        weights, lr=real_number("lr", lr), weight_decay=real_number("weight_decay", weight_decay), fused=True
-    )
+    adamw = {"lr": real_number("lr", lr), "weight_decay": real_number("weight_decay", weight_decay), "fused": True}
+    with private_random_stream(derive_seed(memory.seed, "consolidate")):
+        played = draw_states(actor, env, states, episodes) if memory.has_task_besides(task) else None
+        with plain_modes(device_of(actor)):
+            student = copy_of(actor)
+            if played is not None:
+                loss, draw = DistillationLoss(student), _batches(actor, memory, played, task, batch_size)
+                optimizer = torch.optim.AdamW([each for each in student.parameters() if each.requires_grad], **adamw)
+                minimise(lambda: loss(draw())["loss_distill"], optimizer, steps, "Consolidation")
+    return student
+
+
+def _batches(
+    actor: TensorDictModuleBase, memory: TaskMemory, played: TensorDictBase, task: TaskName, batch_size: int
+) -> Callable[[], TensorDictBase]:
+    """A function that draws the states of one step, with their target logits."""
     old_tasks = [name for name in memory.tasks if name != task]
-    if not old_tasks:
-        return student
     teachers = [
         restore_teacher(memory.teachers[name], actor) if name in memory.teachers else None for name in old_tasks
     ]
     read, logits_key = (*actor.in_keys, SCALE_KEY, "logits"), find_logits_key(actor)
-    with private_random_stream(derive_seed(memory.seed, "consolidate")):
-        current = annotate(actor, draw_states(actor, env, states, episodes), memory.layer)
-        current = current.select(*read, strict=False).apply(channels_last)
+    current = annotate(actor, played, memory.layer).select(*read, strict=False).apply(channels_last)
 
-        def draw() -> TensorDictBase:
-            parts = [take_rows(current, torch.randint(len(current), (batch_size,)))]
-            old = memory.sample(2 * batch_size * len(old_tasks), exclude=task, generator=torch.default_generator)
-            old = take_rows(old.select(*read, strict=False), old["task"].argsort(stable=True))
-            for rows, teacher in zip(old.split(2 * batch_size), teachers, strict=True):
-                parts.append(rows[:batch_size])
-                if teacher is not None:
-                    collages = rows.apply(_collages)
-                    with fixed_weights(device_of(teacher)):
-                        parts.append(
-                            collages.set("logits", actor_logits(teacher, collages, logits_key).to(rows["logits"]))
-                        )
-            return TensorDict.cat(parts)
+    def draw() -> TensorDictBase:
+        parts = [take_rows(current, torch.randint(len(current), (batch_size,)))]
+        old = memory.sample(2 * batch_size * len(old_tasks), exclude=task, generator=torch.default_generator)
+        old = take_rows(old.select(*read, strict=False), old["task"].argsort(stable=True))
+        for rows, teacher in zip(old.split(2 * batch_size), teachers, strict=True):
+            parts.append(rows[:batch_size])
+            if teacher is not None:
+                collages = rows.apply(_collages)
+                with fixed_weights(device_of(teacher)):
+                    parts.append(collages.set("logits", actor_logits(teacher, collages, logits_key).to(rows["logits"])))
+        return TensorDict.cat(parts)
 
-        minimise(lambda: loss(draw())["loss_distill"], optimizer, steps, "Consolidation")
-    return student
+    return draw
 
 
 def _collages(values: Tensor) -> Tensor:

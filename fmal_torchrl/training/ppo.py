@@ -54,7 +54,7 @@ def update(
 ) -> dict[str, float]:
     """Train on a rollout with ``loss``, which is ``ppo`` or adds terms to it. Returns mean terms."""
     steps = optimise(ppo, loss, optimizer, rollout, config, chunk_size)
-    _require_finite({name: values for name, values in steps.items() if name.startswith(("loss_", "grad_"))})
+    _require_finite({name: values for name, values in steps.items() if name.startswith(("loss", "grad_"))})
     return {name: values.mean().item() for name, values in steps.items()}
 
 
@@ -102,6 +102,6 @@ def backpropagate(ppo: ClipPPOLoss, loss: LossModule, minibatch: TensorDictBase,
         terms = (loss if index == 0 else ppo)(chunk).exclude(*_UNREPORTED)
         share = len(chunk) / len(minibatch)
         weighted = {name: value * share if name in ppo.out_keys else value for name, value in terms.items()}
-        torch.stack([value for name, value in weighted.items() if name.startswith("loss_")]).sum().backward()
+        torch.stack([value for name, value in weighted.items() if name.startswith("loss")]).sum().backward()
         totals |= {name: totals.get(name, 0) + value.detach() for name, value in weighted.items()}
     return totals

@@ -12,9 +12,9 @@ from torchrl.objectives.value import GAE
 from fmal_torchrl.config import PPOConfig
 from fmal_torchrl.envs.procgen import ProcgenEnv
 from fmal_torchrl.envs.transforms import ScaleReward
-from fmal_torchrl.episodes import fixed_weights
 from fmal_torchrl.frames import channels_last
 from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.modules import fixed_weights
 
 # A collector holds its batch twice, so it gathers a rollout in pieces of about this many steps.
 _PIECE_STEPS = 32

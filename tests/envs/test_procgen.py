@@ -1,5 +1,6 @@
 import itertools
 import json
+import multiprocessing
 import sys
 import threading
 from contextlib import closing
@@ -200,3 +201,19 @@ def test_unseen_levels_overlap_no_training_range(seed):
     unseen = tasks[0].unseen(tasks).levels
     assert len(unseen) > 10**8
     assert all(unseen.stop <= task.levels.start or task.levels.stop <= unseen.start for task in tasks)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_child_is_told_to_make_its_own_environment(engine):
+    env = make_procgen("coinrun", num_envs=2)
+    state = env.rand_action(env.reset())
+
+    def child():
+        for use in (lambda: env.step(state), env.reset, lambda: env.set_seed(1)):
+            with pytest.raises(RuntimeError, match="fork"):
+                use()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
