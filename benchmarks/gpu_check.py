@@ -11,7 +11,7 @@ from pathlib import Path
 
 from speed_of_commands import time_cleanrl
 
-from fmal_torchrl.config import RunConfig, from_dict
+from fmal_torchrl.config.schema import RunConfig, from_dict
 from fmal_torchrl.training.hardware import Hardware
 from fmal_torchrl.training.sequence import Experiment
 

@@ -14,7 +14,7 @@ import torch
 from timing import Comparison, Setup, alternate, milliseconds, run
 from torch.utils.flop_counter import FlopCounterMode
 
-from fmal_torchrl.config import PPOConfig, RunConfig
+from fmal_torchrl.config.schema import PPOConfig, RunConfig
 from fmal_torchrl.models.networks import Agent
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.hardware import Hardware

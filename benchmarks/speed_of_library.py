@@ -17,7 +17,7 @@ from timing import Comparison, Setup, milliseconds
 from torchrl.objectives import LossModule
 
 from fmal_torchrl import FeatureAttentionLoss, FMALLoss, TaskMemory, adapt_policy
-from fmal_torchrl.config import MemoryConfig, PPOConfig
+from fmal_torchrl.config.schema import MemoryConfig, PPOConfig
 from fmal_torchrl.envs import ScaleReward, make_procgen
 from fmal_torchrl.envs.engines import find_engine
 from fmal_torchrl.envs.games import Task

@@ -12,7 +12,7 @@ from pathlib import Path
 from speed_of_commands import command, time_cleanrl
 from timing import Comparison, Setup
 
-from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.config.schema import PPOConfig
 from fmal_torchrl.tracking.journal import read_journal
 
 # OpenAI's PPO has about these returns after 1M steps, on a curve that averages five of its rollouts.

@@ -15,8 +15,8 @@ from pathlib import Path
 from demo_study import RESULTS, keep_result
 from study_plan import PARTS, Run
 
-from fmal_torchrl.cli.overrides import load_config
-from fmal_torchrl.config import RunConfig, from_dict
+from fmal_torchrl.config.reading import build_config, read_words
+from fmal_torchrl.config.schema import RunConfig, from_dict
 from fmal_torchrl.runs.folder import differences
 from fmal_torchrl.training.results import Results
 
@@ -40,7 +40,7 @@ def stored(run: Run, results: Path) -> Path:
 def is_stored(run: Run, results: Path) -> bool:
     if not (path := stored(run, results)).exists():
         return False
-    if changed := differences(from_dict(RunConfig, Results.load(path).config), load_config(options(run))):
+    if changed := differences(from_dict(RunConfig, Results.load(path).config), build_config(read_words(options(run)))):
         sys.exit(f"{path} was run with other options: {', '.join(changed)}. Name a new folder with --results.")
     return True
 

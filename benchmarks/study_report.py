@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, NullLocator
 from scipy import stats
 from study_plan import BEST_BASELINE, BUDGET_SEEDS, EWC_BUDGET, FM_WITH_EQUAL_STATES, LM, PARTS, TRIALS, Run
 
-from fmal_torchrl.analysis.style import drawing, method_style
+from fmal_torchrl.analysis.style import drawing, method_styles
 from fmal_torchrl.report.figures import save_scores
 from fmal_torchrl.report.scores import METRICS, score, specialist_gain
 from fmal_torchrl.report.selection import Found, Row, make_rows
@@ -165,8 +165,8 @@ def save_budgets(curves: Mapping[str, Mapping[int, Estimate]], seeds: int, path:
         panel = figure.subplots()
         for name, curve in curves.items():
             values, lows, highs = np.array([(each.value, each.low, each.high) for each in curve.values()]).T
-            panel.plot(list(curve), values, label=name, **method_style(name))
-            panel.fill_between(list(curve), lows, highs, color=method_style(name)["color"], alpha=0.12, linewidth=0)
+            panel.plot(list(curve), values, label=name, **(style := method_styles([name])[0]))
+            panel.fill_between(list(curve), lows, highs, color=style["color"], alpha=0.12, linewidth=0)
         panel.axhline(1, color="0.6", linewidth=0.8)
         panel.set(xscale="log", xlabel="memory budget", ylabel="specialist score", xticks=list(curves["lm"]))
         panel.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())

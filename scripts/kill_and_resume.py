@@ -91,7 +91,8 @@ def check(out: Path, client: mlflow.MlflowClient) -> None:
     assert all(len({point.step for point in points}) == len(points) for points in history.values())
     assert [point.step for point in history["train/loss_objective"]] == [512, 1024, 1536, 2048]
     for index, task in enumerate(results.tasks):
-        logged = [point.value for point in history[f"return/{task}"] + history[f"final/{task}"]]
+        points = [point for kind in ("return", "return_periodic", "final") for point in history[f"{kind}/{task}"]]
+        logged = [point.value for point in sorted(points, key=lambda point: point.step)]
         assert logged == [each.train[index] for each in results.evaluations]
     assert {"results.json", "analysis"} <= {file.path for file in client.list_artifacts(run.info.run_id)}
 

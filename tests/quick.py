@@ -5,8 +5,9 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from fmal_torchrl.cli.overrides import load_config
 from fmal_torchrl.cli.train import main
+from fmal_torchrl.config.reading import read_words
+from fmal_torchrl.runs.stored_options import resolve_options
 from fmal_torchrl.training.sequence import Experiment
 
 QUICK = [
@@ -21,6 +22,10 @@ QUICK = [
     "analysis.states=0",
     "analysis.clip_steps=0",
 ]
+
+
+def load_config(words=()):
+    return resolve_options(read_words(words))
 
 
 class Updates(list):

@@ -2,10 +2,9 @@ import json
 
 import pytest
 import study
-from quick import QUICK
+from quick import QUICK, load_config
 from study_plan import PARTS, Run
 
-from fmal_torchrl.cli.overrides import load_config
 from fmal_torchrl.methods.combination import Combination
 from fmal_torchrl.models.networks import Agent
 

@@ -1,7 +1,9 @@
 """Every analysis of one finished run, from the files in its folder."""
 
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from fmal_torchrl.analysis.forgetting_plot import save_forgetting_plot
 from fmal_torchrl.analysis.metrics import Array, linear_cka, map_entropy
 from fmal_torchrl.analysis.overlays import save_attention_figure, save_clip
 from fmal_torchrl.analysis.stage_plots import save_embeddings, save_measures, save_return_matrix
-from fmal_torchrl.config import RunConfig
+from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.files import write_json
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory
@@ -32,31 +34,50 @@ _MOST_PANELS = 8
 _MOST_POINTS = 2000
 
 
-def analyse(out: Path, config: RunConfig) -> dict[int, dict[str, float]]:
-    """Write ``forgetting.png`` and the folder ``analysis``. Returns the measures by the step of each stage."""
-    results, folder = Results.load(out), out / "analysis"
-    save_forgetting_plot(results, f"{short_name(config.method)}, seed {config.seed}", out / "forgetting")
+def analyse(out: Path, config: RunConfig) -> tuple[dict[int, dict[str, float]], list[str]]:
+    """Write ``forgetting.png`` and the folder ``analysis``. Returns the measures by step, and what failed."""
+    results, folder, attempts = Results.load(out), out / "analysis", _Attempts()
+    metrics: dict[int, dict[str, float]] = {each.step: {} for each in results.evaluations if each.kind != "periodic"}
     stages = ["untrained", *(f"after {task}" for task in results.sequence), *["adapted"] * bool(results.unadapted)]
-    run = _FinishedRun(out, config, results)
-    if config.analysis.clip_steps:
-        for name, task in zip(results.tasks, results.definitions, strict=True):
+    with attempts.at("the forgetting picture"):
+        save_forgetting_plot(results, f"{short_name(config.method)}, seed {config.seed}", out / "forgetting")
+    for name, task in zip(results.tasks, results.definitions, strict=True) if config.analysis.clip_steps else ():
+        with attempts.at(f"the clip of {name}"):
+            run = _FinishedRun(out, config, results)
             policy, path = run.actor(delivered_file(out, name)), folder / f"clips/{name}.gif"
             save_clip(policy, run.games, task, config.analysis.clip_steps, config.eval.greedy, path)
-    metrics: dict[int, dict[str, float]] = {each.step: {} for each in results.evaluations if each.kind != "periodic"}
-    if config.analysis.states:
+    if not config.analysis.states:
+        return metrics, attempts.failures
+    with attempts.at("the return matrix"):
         rows = [evaluation.train for evaluation in results.evaluations if evaluation.kind != "periodic"]
         save_return_matrix(stages, results.tasks, np.array(rows[: len(stages)]), folder / "returns")
-        measures = _follow_states(run, stages, folder)
+    with attempts.at("the measures of states"):
+        measures = _follow_states(_FinishedRun(out, config, results), stages, folder, attempts)
         write_json(folder / "measures.json", FORMAT_VERSION, {"stages": stages, "tasks": _plain(measures)})
         for stage in range(len(stages)):
-            prefix = "final_" if stage > len(results.sequence) else ""
+            # MLflow sorts its charts by name, and these belong after the returns.
+            prefix = "states/final_" if stage > len(results.sequence) else "states/"
             metrics[min(stage, len(results.sequence)) * results.steps_per_task] |= {
                 f"{prefix}{name}{'_unseen' * (levels == 'unseen')}/{task}": float(values[stage])
                 for task, by_levels in measures.items()
                 for levels, by_name in by_levels.items()
                 for name, values in by_name.items()
             }
-    return metrics
+    return metrics, attempts.failures
+
+
+class _Attempts:
+    """No figure is worth a run's results, or the other figures."""
+
+    def __init__(self) -> None:
+        self.failures: list[str] = []
+
+    @contextmanager
+    def at(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failures.append(f"Could not make {what}: {type(error).__name__}: {error}")
 
 
 class _FinishedRun:
@@ -65,9 +86,22 @@ class _FinishedRun:
         # In the run's own precision, a network that has not changed gives the stored maps exactly.
         self.hardware = Hardware.choose(config.device, results.setup["precision"])
         self.games = Games(config.seed, results.setup["engine"], self.hardware.device)
-        self.memory = TaskMemory().load(out) if (out / "memory.safetensors").exists() else None
+        self.actor = cache(self._load_actor)
 
-    def actor(self, path: Path) -> Any:
+    @cached_property
+    def memory(self) -> TaskMemory | None:
+        return TaskMemory().load(self.out) if (self.out / "memory.safetensors").exists() else None
+
+    def file_playing(self, name: str, stage: int) -> Path:
+        """The network that plays a task at a stage. The stage after the last task's is the delivered policy."""
+        sequence = self.results.sequence
+        if stage > len(sequence):
+            return delivered_file(self.out, name)
+        if delivered_file(self.out, name) != self.out:  # Each task has a network of its own.
+            stage = max((count for count, task in enumerate(sequence[:stage], 1) if task == name), default=0)
+        return stage_file(self.out, stage)
+
+    def _load_actor(self, path: Path) -> Any:
         return load_agent(path, self.hardware.precision).actor().to(self.hardware.device)
 
     def states(self, name: str, levels: str, learned: Any) -> TensorDictBase:
@@ -84,11 +118,12 @@ class _FinishedRun:
             return annotate(learned, draw_states(learned, env, count, episodes), None)
 
 
-def _follow_states(run: _FinishedRun, stages: list[str], folder: Path) -> dict[str, dict[str, dict[str, Array]]]:
+def _follow_states(
+    run: _FinishedRun, stages: list[str], folder: Path, attempts: _Attempts
+) -> dict[str, dict[str, dict[str, Array]]]:
     """Put the same states of each task through every stage's network. Draws the figures and returns the measures."""
     results = run.results
-    files = [*(stage_file(run.out, stage) for stage in range(len(results.sequence) + 1)), run.out]
-    actors = [run.actor(file) for file in files[: len(stages)]]
+    files = [run.file_playing(results.sequence[-1], stage) for stage in range(len(stages))]
     # An adaptation that leaves the CNN as it is gets no panel among the embeddings.
     cnns = [load_agent(file).cnn.parameters() for file in files[len(results.sequence) : len(stages)]]
     same_cnn = len(cnns) == 2 and all(map(torch.equal, *cnns, strict=True))
@@ -98,6 +133,7 @@ def _follow_states(run: _FinishedRun, stages: list[str], folder: Path) -> dict[s
     embeddings = {}
     for name in results.tasks:
         end = len(results.sequence) - results.sequence[::-1].index(name)
+        actors = [run.actor(run.file_playing(name, stage)) for stage in range(len(stages))]
         for levels, suffix in (("train", ""), ("unseen", "_unseen")):
             stored = run.states(name, levels, actors[end])
             seen = [annotate(actor, stored.select("pixels", "action"), None, features=True) for actor in actors]
@@ -110,16 +146,19 @@ def _follow_states(run: _FinishedRun, stages: list[str], folder: Path) -> dict[s
             }
             columns = {"stored map": stored["attention_map"]}
             columns |= {f"{stage}: {stages[stage]}".replace("after ", "after\n"): maps[stage] for stage in shown[1:]}
-            save_attention_figure(
-                f"{name}, {'training' if levels == 'train' else levels} levels",
-                stored["pixels"][:_STATES_SHOWN].numpy(),
-                {title: each[:_STATES_SHOWN].numpy() for title, each in columns.items()},
-                folder / f"attention/{name}{suffix}",
-            )
+            with attempts.at(f"the attention picture of {name}"):
+                save_attention_figure(
+                    f"{name}, {'training' if levels == 'train' else levels} levels",
+                    stored["pixels"][:_STATES_SHOWN].numpy(),
+                    {title: each[:_STATES_SHOWN].numpy() for title, each in columns.items()},
+                    folder / f"attention/{name}{suffix}",
+                )
             if levels == "train":
                 embeddings[name] = features[embedded, :points_per_task]
-    save_measures(stages, measures, folder / "drift")
-    save_embeddings([stages[stage] for stage in embedded], embeddings, folder / "embeddings")
+    with attempts.at("the drift picture"):
+        save_measures(stages, measures, folder / "drift")
+    with attempts.at("the embeddings"):
+        save_embeddings([stages[stage] for stage in embedded], embeddings, folder / "embeddings")
     return measures
 
 

@@ -48,20 +48,21 @@ def save_measures(stages: Sequence[str], measures: Mapping[str, Mapping[str, Map
 
 def save_embeddings(stages: Sequence[str], embeddings: Mapping[str, Array], path: Path) -> None:
     """``embeddings[task]`` is ``[stages, states, features]``. One fit places them all, so the panels compare."""
-    together = np.stack(list(embeddings.values()))
+    together = np.concatenate(list(embeddings.values()), axis=1)
     flat = together.reshape(-1, together.shape[-1])
     # Features grow in training. Unscaled, each stage would be a cluster of its own for that reason alone.
     flat = flat / np.linalg.norm(flat, axis=1, keepdims=True).clip(1e-30)
     reduced = PCA(min(50, len(flat)), random_state=0).fit_transform(flat)
     fit = TSNE(perplexity=min(30, (len(flat) - 1) / 3), max_iter=500, random_state=0)
     points = fit.fit_transform(reduced).reshape(*together.shape[:-1], 2)
+    by_task = np.split(points, np.cumsum([each.shape[1] for each in embeddings.values()])[:-1], axis=1)
     columns = min(len(stages), 4)
     rows = math.ceil(len(stages) / columns)
     with drawing(path, 0.4 + 2.6 * columns, 1.0 + 2.6 * rows + 0.2 * (len(embeddings) // 4)) as figure:
         panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
         for stage, (panel, title) in enumerate(zip(panels, stages, strict=False)):
             for index, task in enumerate(embeddings):
-                panel.scatter(*points[index, stage].T, s=12, alpha=0.8, linewidths=0, label=task, **task_style(index))
+                panel.scatter(*by_task[index][stage].T, s=12, alpha=0.8, linewidths=0, label=task, **task_style(index))
             panel.set(title=title, xticks=[], yticks=[], xlabel="t-SNE 1", ylabel="t-SNE 2")
         for unused in panels[len(stages) :]:
             unused.remove()

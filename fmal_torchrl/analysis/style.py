@@ -1,6 +1,6 @@
 """One look for every figure."""
 
-import zlib
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +13,7 @@ from fmal_torchrl.files import replacing
 # Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers. No set of this many
 # colours is enough alone, so markers differ too.
 TASK_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-MARKERS = "os^Dv<>PX*phH"
+MARKERS = (*"os^DvPX*<>+x1", *(f"${letter}$" for letter in "ABCEFGHJKLMNQRSTUVWYZ"))
 _METHOD_COLOURS = {
     "fmal": "#0072B2",
     "fam": "#88CCEE",
@@ -42,12 +42,13 @@ _SETTINGS = {
 }
 
 
-def method_style(method: str) -> dict[str, str]:
-    """The colour and marker that a method has in every figure."""
-    if method in _METHOD_COLOURS:
-        return {"color": _METHOD_COLOURS[method], "marker": MARKERS[list(_METHOD_COLOURS).index(method)]}
-    number = zlib.crc32(method.encode())
-    return {"color": _OTHER_COLOURS[number % len(_OTHER_COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+def method_styles(methods: Sequence[str]) -> list[dict[str, str]]:
+    """A built-in method has one colour and marker in every figure. Other rows get markers that none here has."""
+    own = {method: MARKERS[index] for index, method in enumerate(_METHOD_COLOURS) if method in methods}
+    markers = itertools.cycle([marker for marker in MARKERS if marker not in own.values()])
+    others = dict(zip(sorted({*methods} - {*own}), itertools.cycle(_OTHER_COLOURS), strict=False))
+    colours = _METHOD_COLOURS | others
+    return [{"color": colours[method], "marker": own.pop(method, None) or next(markers)} for method in methods]
 
 
 def task_style(index: int) -> dict[str, str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fmal_torchrl.cli.errors import explaining_failure
 from fmal_torchrl.runs.folder import locked, stored_config
-from fmal_torchrl.runs.run import analyse_run, log_results, run_name
+from fmal_torchrl.runs.run import analyse_run, log_results, run_description, run_name
 from fmal_torchrl.tracking.mlflow_run import MlflowRun, open_store
 from fmal_torchrl.training.results import Results
 
@@ -25,10 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         Results.load(out)
         config = stored_config(out)
         config.analysis.states, config.analysis.clip_steps, config.device = args.states, args.clip_steps, args.device
+        config.out = str(out)
         config.check()
         store = open_store(out, config.experiment)
         with locked(out):
-            metrics = analyse_run(out, config)  # First, so that a failure here does not mark the run as failed.
-            with MlflowRun(store, out, run_name(config)) as tracker:
+            metrics, failures = analyse_run(out, config)
+            with MlflowRun(store, out, run_name(config), run_description(config), only_adding=True) as tracker:
                 log_results(out, metrics, tracker)
+        if failures:
+            raise ValueError("\n".join(failures))
         print(f"The analyses are in {out / 'analysis'}\nTo see the run: {store.how_to_open(tracker.run_id)}")

@@ -1,6 +1,7 @@
 """``fmal-eval``: the returns of a saved policy on any games and levels."""
 
 import argparse
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,11 +11,12 @@ from fmal_torchrl.analysis.metrics import bootstrap_interval
 from fmal_torchrl.analysis.overlays import save_clip
 from fmal_torchrl.checks import whole_number
 from fmal_torchrl.cli.errors import explaining_failure
-from fmal_torchrl.config import RunConfig, from_dict
+from fmal_torchrl.config.schema import MOST_EPISODES, RunConfig, from_dict
+from fmal_torchrl.envs.engines import engine_name
 from fmal_torchrl.envs.games import Task
 from fmal_torchrl.files import write_json
 from fmal_torchrl.models.policy_file import delivered_file, load_agent
-from fmal_torchrl.tracking.terminal import aligned
+from fmal_torchrl.text import aligned
 from fmal_torchrl.training.games import Games, level_sets
 from fmal_torchrl.training.hardware import Hardware, keep_freed_memory
 from fmal_torchrl.training.results import Results
@@ -32,10 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--mode", help="default: the run's for that game, or easy")
     parser.add_argument("--num-levels", help="0 for all; default: the run's for that game, or all")
     parser.add_argument("--start-level", help="default: the run's for that game, or 0")
-    parser.add_argument("--episodes", default=128, help="per row (default: 128)")
+    parser.add_argument("--episodes", help="per row; default: the run's, or 128")
     parser.add_argument("--seed", help="decides the levels and actions; default: the run's, or 0")
     parser.add_argument("--greedy", action=argparse.BooleanOptionalAction, help="take the likeliest action")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--engine", help="envpool or openai; default: the run's, or envpool")
     parser.add_argument("--clips", type=Path, metavar="DIR", help="write a GIF with attention for each row")
     parser.add_argument("--clip-steps", default=300, help="the length of each clip (default: 300)")
     parser.add_argument("--out", type=Path, metavar="FILE", help="a new JSON file for every episode's return")
@@ -48,17 +51,19 @@ def _evaluate(args: argparse.Namespace) -> None:
     run = args.run.expanduser()
     results = Results.load(run) if run.is_dir() else None
     config = from_dict(RunConfig, results.config if results else {})
-    episodes, clip_steps = (
-        whole_number("--episodes", args.episodes, 2, 10**5),
-        whole_number("--clip-steps", args.clip_steps, 1, 5000),
-    )
+    setup = results.setup if results else {}
+    episodes = config.eval.episodes if args.episodes is None else args.episodes
+    episodes = whole_number("--episodes", episodes, 2, MOST_EPISODES)
+    clip_steps = whole_number("--clip-steps", args.clip_steps, 1, 5000)
     seed = whole_number("--seed", config.seed if args.seed is None else args.seed, 0, 2**32 - 1)
     greedy = config.eval.greedy if args.greedy is None else args.greedy
     if args.out and args.out.exists():
         raise ValueError(f"--out {args.out} already exists. Name a new file.")
     keep_freed_memory()
-    hardware = Hardware.choose(args.device, config.precision)
-    games, planned = Games(seed, None, hardware.device), list(dict.fromkeys(_plan(args, results)))
+    hardware = Hardware.choose(args.device, setup.get("precision", "auto"))
+    engine = engine_name(args.engine or setup.get("engine"))
+    print(hardware.announcement(engine), file=sys.stderr)
+    games, planned = Games(seed, engine, hardware.device), list(dict.fromkeys(_plan(args, results)))
     agents = {name: load_agent(delivered_file(run, name), hardware.precision) for name, _, _ in planned}
     rows: list[dict[str, Any]] = []
     for name, levels, task in planned:

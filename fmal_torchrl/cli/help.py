@@ -1,12 +1,13 @@
 """The text of ``fmal-train --help``."""
 
+import math
 import textwrap
 from dataclasses import Field
 from typing import Any
 
-from fmal_torchrl.cli.overrides import load_config
-from fmal_torchrl.cli.presets import DEFAULT_PRESET, PRESETS
-from fmal_torchrl.config import LaunchConfig, flatten, options
+from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS
+from fmal_torchrl.config.reading import build_config
+from fmal_torchrl.config.schema import LaunchConfig, flatten, options
 from fmal_torchrl.envs.games import GAMES
 from fmal_torchrl.methods.names import METHODS
 
@@ -20,7 +21,7 @@ Usage: fmal-train [-m] [config=FILE.yaml] [KEY=VALUE ...]
 
 
 def help_text() -> str:
-    configs = {name: load_config([f"preset={name}"]) for name in PRESETS}
+    configs = {name: build_config({"preset": name}) for name in PRESETS}
     values = {name: flatten(config) for name, config in configs.items()}
     lines = [_INTRODUCTION, "Presets:", *(f"  {name:14}{purpose}" for name, (purpose, _) in PRESETS.items())]
     lines += [
@@ -45,6 +46,8 @@ def help_text() -> str:
 
 def _explained(key: str, spec: Field[Any], default: str) -> list[str]:
     choices = f" One of: {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
+    if spec.type is int and spec.metadata["high"] < math.inf:
+        choices = f" At most {spec.metadata['high']:,}."
     return [f"  {key}={default}", _indented(spec.metadata["meaning"] + choices)]
 
 

@@ -1,14 +1,16 @@
 """``fmal-report``: compare methods across seeds."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from fmal_torchrl.cli.errors import explaining_failure
-from fmal_torchrl.report.selection import Found, find_in_folders, find_in_mlflow, make_rows
+from fmal_torchrl.report.selection import Found, Row, find_in_folders, find_in_mlflow, make_rows
 from fmal_torchrl.report.writing import write_report
+from fmal_torchrl.text import aligned
+from fmal_torchrl.tracking.mlflow_run import database_of
 from fmal_torchrl.tracking.store import Store
-from fmal_torchrl.tracking.terminal import aligned
 
 _PRINTED = ("Method", "Seeds", "Specialist score", "Normalised performance", "Backward transfer", "MB kept")
 
@@ -25,8 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with explaining_failure("fmal-report"):
         found, out = Found(), args.out.expanduser()
         find_in_folders([folder.expanduser() for folder in args.folders], found)
+        database = next(filter(None, map(database_of, found.folders)), None)
         if args.experiment:
             find_in_mlflow(Store(args.experiment, create=False), found)
+            database = None
         rows = make_rows(found) if found.runs else []
         for name, reason in sorted(found.left_out.items()):
             print(f"Left out {name}: {reason}")
@@ -36,14 +40,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         shown = [tables["mean"].header.index(title) for title in _PRINTED]
         print(aligned([[row[column] for column in shown] for row in tables["mean"].text()]), *notes, sep="\n")
         print(f"\nThe report is {out / 'index.html'}")
-        if not args.no_mlflow:
-            _log(out, Store(args.experiment or rows[0].trials[0].results.config["experiment"]))
+        if args.no_mlflow:
+            return
+        if database or args.experiment or os.environ.get("MLFLOW_TRACKING_URI", "").strip():
+            _log(out, rows, Store(args.experiment or rows[0].trials[0].results.config["experiment"], database=database))
+        else:
+            print("It is not in MLflow, since these runs have no database here. Set MLFLOW_TRACKING_URI to log it.")
 
 
-def _log(out: Path, store: Store) -> None:
+def _log(out: Path, rows: Sequence[Row], store: Store) -> None:
+    tasks, labels = rows[0].trials[0].results.tasks, (row.label for row in rows)
+    description = f"A comparison of {', '.join(labels)} on {', '.join(tasks)}. Open index.html among the artifacts."
     with store.explaining_errors():
-        run_id = store.client.create_run(store.experiment_id, run_name=f"report {out.resolve().name}").info.run_id
+        run_id = store.create_run(f"report {out.resolve().name}", description).info.run_id
         for name in ("index.html", "tables", "figures"):
             store.client.log_artifact(run_id, str(out / name))
         store.client.set_terminated(run_id)
-    print(f"To see it in MLflow: {store.how_to_open(run_id)}")
+    print(f"To see it in MLflow: {store.how_to_open(run_id, 'artifacts')}")

@@ -11,9 +11,13 @@ import torch
 
 from fmal_torchrl.cli.errors import explaining_failure
 from fmal_torchrl.cli.help import help_text
-from fmal_torchrl.cli.overrides import load_config, load_sweep
-from fmal_torchrl.runs.run import carry_out, run_name
-from fmal_torchrl.runs.sweep import STOPPED, run_sweep
+from fmal_torchrl.config.reading import expand_sweep, read_words
+from fmal_torchrl.config.syntax import unquoted
+from fmal_torchrl.methods.names import short_name
+from fmal_torchrl.runs.job import STOPPED
+from fmal_torchrl.runs.run import carry_out
+from fmal_torchrl.runs.stored_options import inherited_changes, resolve_options
+from fmal_torchrl.runs.sweep import run_sweep
 from fmal_torchrl.training.hardware import keep_freed_memory
 from fmal_torchrl.training.stopping import stopping_on_signals
 
@@ -31,14 +35,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with explaining_failure("fmal-train"), stopping_on_signals():
         out = ""
         try:
+            given = read_words(words)
             if len(words) < len(arguments):
-                jobs, launch = load_sweep(words)
-                out = jobs[0].config.out or _new_folder("sweep")
-                run_sweep(Path(out).expanduser().absolute(), jobs, launch)
+                out = unquoted(given.get("out", "")) or _new_folder("sweep")
+                run_sweep(Path(out).expanduser().absolute(), *expand_sweep(given))
                 print(f"To compare them: {shlex.join(['fmal-report', out, '--out', f'{out}/report'])}")
             else:
-                config = load_config(words)
-                out = config.out = config.out or _new_folder(run_name(config))
+                config = resolve_options(given)
+                name = f"{config.preset}-{short_name(config.method)}-seed{config.seed}"
+                out = config.out = config.out or _new_folder(name)
+                if changes := inherited_changes(config, given):
+                    print(f"Stored options that differ from today's defaults: {' '.join(changes)}", file=sys.stderr)
                 if config.threads:
                     torch.set_num_threads(config.threads)
                 keep_freed_memory()

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.config import RunConfig
+from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.models.networks import Agent
 from fmal_torchrl.modules import device_of

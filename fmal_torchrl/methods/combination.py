@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.config import RunConfig, flatten
+from fmal_torchrl.config.schema import RunConfig, flatten
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.methods.base import MakeEnv, Method, Run
 from fmal_torchrl.methods.names import FINISHING, find_parts, name_of

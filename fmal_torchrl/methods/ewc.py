@@ -48,6 +48,10 @@ class OnlineEWC(EWC):
         super().__init__(run)
         self.fisher = FisherMemory(run.config.ewc.decay)
 
+    def remember(self, task: str, make_env: MakeEnv) -> None:
+        self.fisher.decay = self.run.config.ewc.decay  # A resume may have changed it.
+        super().remember(task, make_env)
+
     @staticmethod
     def fixed_bytes(actor: TensorDictModuleBase, tasks: int) -> int:
         return EWC.fixed_bytes(actor, 1)

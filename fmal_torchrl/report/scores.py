@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from fmal_torchrl.analysis import metrics
 from fmal_torchrl.analysis.metrics import Array
@@ -32,11 +33,19 @@ METRICS = {
 }
 
 
+def reference_row(rows: Sequence[Row]) -> Row | None:
+    """The specialists that scores are shares of. Of several settings, the one with the best mean rank on the tasks."""
+    if not (specialists := [row for row in rows if row.method == "specialists"]):
+        return None
+    finals = [np.mean([trial.final.train for trial in row.trials], 0) for row in specialists]
+    return specialists[stats.rankdata(finals, axis=0).sum(1).argmax()]
+
+
 def specialist_gain(rows: Sequence[Row], levels: str) -> tuple[Array, Array]:
     """Per task, the specialists' mean gain over the untrained policy, and its standard error. NaN without them."""
-    trials = next((row.trials for row in rows if row.method == "specialists"), None)
-    if trials is None:
+    if (reference := reference_row(rows)) is None:
         return (unknown := np.full(len(rows[0].trials[0].results.tasks), np.nan)), unknown
+    trials = reference.trials
     (before, before_error), (after, after_error) = (
         _measured(evaluations, levels)
         for evaluations in ([trial.results.evaluations[0] for trial in trials], [trial.final for trial in trials])

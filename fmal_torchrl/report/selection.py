@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fmal_torchrl.config import RunConfig, flatten, from_dict
+from fmal_torchrl.config.schema import RunConfig, flatten, from_dict
 from fmal_torchrl.methods.names import METHODS, short_name
 from fmal_torchrl.tracking.store import Store
 from fmal_torchrl.training.results import Evaluation, Results
@@ -18,6 +18,7 @@ class Found:
     """Finished runs by name, and the reason for each run that is left out."""
 
     runs: dict[str, Results] = field(default_factory=dict)
+    folders: list[Path] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
 
     def read(self, name: str, path: Path) -> None:
@@ -50,6 +51,15 @@ class Row:
     method: str
     trials: list[Trial]
 
+    @property
+    def runs(self) -> set[str]:
+        return {trial.name for trial in self.trials}
+
+    @property
+    def adapted_as(self) -> list[str]:
+        """The methods whose runs gave this row their network from before the last step."""
+        return sorted({trial.results.method for trial in self.trials} - {self.method})
+
 
 def find_in_folders(folders: Iterable[Path], found: Found) -> None:
     visited = set()
@@ -62,6 +72,7 @@ def find_in_folders(folders: Iterable[Path], found: Found) -> None:
                 subfolders.clear()
             elif "results.json" in files:
                 found.read(str(place), place / "results.json")
+                found.folders.append(place)
             elif "config.json" in files:
                 found.left_out[str(place)] = "it has not finished"
             visited.add(place.resolve())
@@ -87,7 +98,7 @@ def protocol_of(results: Results) -> dict[str, Any]:
     return {
         "tasks": ", ".join(tasks[name].description for name in results.sequence),
         "steps_per_task": results.steps_per_task,
-    } | {key: value for key, value in options.items() if key.partition(".")[0] in ("network", "ppo", "eval")}
+    } | {key: value for key, value in options.items() if key.partition(".")[0] in ("network", "eval")}
 
 
 def make_rows(found: Found) -> list[Row]:
@@ -131,10 +142,10 @@ def _trial(name: str, results: Results, adapted: bool) -> Trial | None:
 
 
 def _complete(settings: dict[str, Any], results: Results) -> dict[str, Any]:
-    """With the options that results of release 0.1 do not list, so that their seeds share a row with newer ones."""
-    listed = {*settings, *(("memory.frame_bytes", "memory.selection") if "memory.budget" in settings else ())}
+    """With PPO's options, and those that release 0.1 did not list, so that its runs share rows with newer ones."""
+    listed = {*settings, "ppo", *(("memory.frame_bytes", "memory.selection") if "memory.budget" in settings else ())}
     options = flatten(from_dict(RunConfig, results.config))
-    return {key: value for key, value in options.items() if key in listed} | settings
+    return {key: value for key, value in options.items() if {key, key.partition(".")[0]} & listed} | settings
 
 
 def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fmal_torchrl.analysis.metrics import Array, bootstrap_interval
 from fmal_torchrl.report.selection import Row
+from fmal_torchrl.text import in_markdown
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "*": "{*}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {each: "\\" + each for each in "&%$#_{}"}
@@ -87,9 +88,7 @@ class Table:
         return text.getvalue()
 
     def markdown(self) -> str:
-        header, *rows = (
-            [re.sub(r"([\\`*_<>|&$~!]|\](?=[(\[]))", r"\\\1", cell) for cell in row] for row in self.text()
-        )
+        header, *rows = (list(map(in_markdown, row)) for row in self.text())
         return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
     def latex(self) -> str:

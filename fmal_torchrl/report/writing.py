@@ -6,11 +6,13 @@ from pathlib import Path
 
 import jinja2
 import numpy as np
+from PIL import Image
 
 from fmal_torchrl.analysis.metrics import interquartile_mean, specialist_scores
+from fmal_torchrl.config.schema import RunConfig, flatten, from_dict
 from fmal_torchrl.files import replacing
 from fmal_torchrl.report.figures import save_curves, save_scores
-from fmal_torchrl.report.scores import METRICS, score, specialist_gain
+from fmal_torchrl.report.scores import METRICS, reference_row, score, specialist_gain
 from fmal_torchrl.report.selection import Row, protocol_of
 from fmal_torchrl.report.tables import Cell, Table
 
@@ -23,6 +25,9 @@ def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) ->
     """Write ``index.html``, ``tables/`` and ``figures/``. Returns the tables by name, and notes for the reader."""
     results = rows[0].trials[0].results
     protocol: list[list[Cell]] = [[key, str(value)] for key, value in protocol_of(results).items()]
+    options = [flatten(from_dict(RunConfig, row.trials[0].results.config)) for row in rows]
+    shared = (key for key in options[0] if key.startswith("ppo.") and len({each[key] for each in options}) == 1)
+    protocol += [[key, str(options[0][key])] for key in shared]
     tables = [
         Table("left_out", "Runs left out", ["Run", "Reason"], [[*entry] for entry in sorted(left_out.items())]),
         Table("protocol", "The protocol of every run", ["Setting", "Value"], protocol),
@@ -61,7 +66,8 @@ def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) ->
         used=len({trial.name for row in rows for trial in row.trials}),
         notes=notes,
         tables=by_name,
-        images={path.stem: base64.b64encode(path.read_bytes()).decode() for path in (out / "figures").glob("*.png")},
+        images={path.stem: _embedded(path) for path in (out / "figures").glob("*.png")},
+        unadapted=[row for row in rows if row.adapted_as],
         metrics=METRICS,
         zip=zip,
     )
@@ -71,9 +77,11 @@ def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) ->
 
 def _notes(rows: Sequence[Row]) -> list[str]:
     trials, notes = [trial for row in rows for trial in row.trials], []
-    if all(row.method != "specialists" for row in rows):
+    if (reference := reference_row(rows)) is None:
         notes.append("Specialist scores are undefined: add a run with method=specialists and the same protocol.")
     else:
+        if sum(row.method == "specialists" for row in rows) > 1:
+            notes.append(f"Specialist scores are shares of the best specialists, {reference.label}.")
         tasks, (gain, error) = trials[0].results.tasks, specialist_gain(rows, "train")
         if unclear := np.array(tasks)[np.isnan(specialist_scores(gain, 0 * gain, gain, error))].tolist():
             notes.append(f"Specialist scores are undefined: specialists gained nothing clear on {', '.join(unclear)}.")
@@ -85,6 +93,12 @@ def _notes(rows: Sequence[Row]) -> list[str]:
             if len(values) > 1:
                 notes.append(f"The runs differ in {key} ({', '.join(values)}), so their {what} may not compare.")
     return notes
+
+
+def _embedded(path: Path) -> dict[str, str | int]:
+    """A figure, and the width in a page below which its text would be too small to read."""
+    with Image.open(path) as image:
+        return {"data": base64.b64encode(path.read_bytes()).decode(), "least_width": round(0.6 * image.width)}
 
 
 def _write(path: Path, text: str, encoding: str = "utf-8") -> None:

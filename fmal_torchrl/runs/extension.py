@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from fmal_torchrl.config import METHOD_SECTIONS, RunConfig
+from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.files import replacing
 from fmal_torchrl.methods.combination import concludes, teacher_share
 from fmal_torchrl.methods.names import FINISHING, find_parts
@@ -17,20 +17,7 @@ from fmal_torchrl.training.results import LEVEL_SETS, Evaluation, Results
 from fmal_torchrl.training.sequence import Experiment
 from fmal_torchrl.training.tasks import plan_sequence
 
-_FREE = {*FREE_TO_CHANGE, "tasks", "adapt", "experiment", "engine", "precision"}
-
-
-def find_source(config: RunConfig) -> Path:
-    """The run that ``continue_from`` names. In a sweep's folder, the longest that fits."""
-    given = Path(config.continue_from).expanduser()
-    folders = [given] if (given / "config.json").exists() else sorted(p.parent for p in given.glob("*/config.json"))
-    if not folders:
-        raise ValueError(f"continue_from={given} is neither a run nor a folder of runs.")
-    # Among runs that do not fit, the one with the fewest obstacles is likely the one that was meant.
-    obstacles, _, best = min((_judged(folder, config) for folder in folders), key=lambda each: (len(each[0]), -each[1]))
-    if obstacles:
-        raise ValueError(f"Cannot continue from {best}: {'; '.join(obstacles)}.")
-    return best
+_FREE = {*FREE_TO_CHANGE, "tasks", "adapt", "engine", "precision"}
 
 
 def extend(source: Path, experiment: Experiment) -> None:
@@ -55,12 +42,8 @@ def extend(source: Path, experiment: Experiment) -> None:
     experiment.checkpoints.offer(experiment.state_dict(), now=True)
 
 
-def _judged(folder: Path, config: RunConfig) -> tuple[list[str], int, Path]:
-    """What keeps ``config`` from continuing the run in ``folder``, that run's length, and the folder."""
-    try:
-        stored = stored_config(folder)
-    except ValueError as error:
-        return [str(error)], 0, folder
+def obstacles_to_continuing(folder: Path, config: RunConfig) -> list[str]:
+    stored = stored_config(folder)
     old, new = ([task for _, task in plan_sequence(each)] for each in (stored, config))
     shared = _without_effect_on_training(stored, config)
     obstacles = [f"it differs in {option}" for option in differences(stored, config, _FREE | shared)]
@@ -70,7 +53,7 @@ def _judged(folder: Path, config: RunConfig) -> tuple[list[str], int, Path]:
         obstacles.append("the new tasks must begin with all of its tasks, on the same levels")
     if not (folder / "results.json").exists():
         obstacles.append("it has not finished")
-    return obstacles, len(old), folder
+    return obstacles
 
 
 def _without_effect_on_training(stored: RunConfig, config: RunConfig) -> set[str]:

@@ -2,24 +2,27 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fmal_torchrl.config import METHOD_SECTIONS, RunConfig, flatten, from_dict
+from fmal_torchrl.config.file import PLACES
+from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig, flatten, from_dict
 from fmal_torchrl.files import DamagedFileError, read_json, write_json
 from fmal_torchrl.methods.combination import deciding_settings
 from fmal_torchrl.methods.names import find_parts
+from fmal_torchrl.runs.unused_options import unused_so_far
 from fmal_torchrl.tracking.mlflow_run import is_fully_logged
+from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.tasks import plan_sequence
 
 FORMAT_VERSION = 1
 # These say where and how a run is carried out, not what it is.
 _SETUP = {"device", "compile", "threads", "checkpoint_minutes"}
-FREE_TO_CHANGE = {"preset", "out", "continue_from", "parent_run", "analysis", *_SETUP}
-_OUR_OWN = (".lock", "config.json.partial", "mlflow.db")  # What may be written before config.json.
-_PLANNING = {"tasks", "mode", "num_levels", "start_level", "shift_levels", "cycles"}
+FREE_TO_CHANGE = {"preset", "experiment", "analysis", *PLACES, *_SETUP}
+_OUR_OWN = (".lock", "config.json.partial", "mlflow.db", "mlruns")  # What may be written before config.json.
+_PLANNING = {"tasks", "mode", "num_levels", "start_level", "shift_levels"}
 
 
 def stored_config(out: Path) -> RunConfig:
@@ -31,7 +34,11 @@ def stored_config(out: Path) -> RunConfig:
 
 def differences(stored: RunConfig, given: RunConfig, free: Collection[str] = FREE_TO_CHANGE) -> list[str]:
     """The options, outside those and the sections in ``free``, that make these two different runs."""
-    free = {*free, *(_PLANNING if plan_sequence(stored) == plan_sequence(given) or "tasks" in free else ())}
+    free = {*free}
+    if "tasks" in free or plan_sequence(stored) == plan_sequence(given):
+        free |= {*_PLANNING, "cycles"}
+    elif plan_sequence(replace(stored, cycles=1)) == plan_sequence(replace(given, cycles=1)):
+        free |= _PLANNING
     old, new = flatten(stored), flatten(given)
     if ":" not in given.method:  # A user's method may read options that it does not declare.
         read = deciding_settings(given, find_parts(given.method).values())
@@ -43,17 +50,25 @@ def differences(stored: RunConfig, given: RunConfig, free: Collection[str] = FRE
     ]
 
 
-def check_folder(out: Path, config: RunConfig) -> None:
-    """Refuse an ``out`` that is neither new, empty, nor this run's own."""
+def check_folder(out: Path, config: RunConfig) -> list[str]:
+    """Refuse an ``out`` that is neither new, empty, nor this run's own. Returns the changes that it can still take."""
     if (out / "config.json").is_file():
-        free = {*FREE_TO_CHANGE, *(() if (out / "results.json").exists() else ("engine",))}
-        if changed := differences(stored_config(out), config, free):
+        stored = stored_config(out)
+        refused = changed = differences(stored, config)
+        if changed and not (out / "results.json").exists():
+            state = Checkpoints(out).load()
+            refused = (
+                differences(stored, config, FREE_TO_CHANGE | unused_so_far(state, stored, config)) if state else []
+            )
+        if refused:
             raise ValueError(
-                f"out={out} holds a run with other options: {', '.join(changed)}. Repeat its options to resume it, "
+                f"out={out} holds a run with other options: {', '.join(refused)}. Leave those out to resume it, "
                 "or name a new out."
             )
-    elif out.exists() and (not out.is_dir() or any(not path.name.startswith(_OUR_OWN) for path in out.iterdir())):
+        return changed
+    if out.exists() and (not out.is_dir() or any(not path.name.startswith(_OUR_OWN) for path in out.iterdir())):
         raise ValueError(f"out={out} holds something else, and a run never overwrites. Name a new or empty folder.")
+    return []
 
 
 def is_complete(out: Path) -> bool:
@@ -72,10 +87,5 @@ def locked(out: Path) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def claimed(out: Path, config: RunConfig) -> Iterator[None]:
-    with locked(out):
-        check_folder(out, config)
-        if not (out / "config.json").exists():
-            write_json(out / "config.json", FORMAT_VERSION, asdict(config))
-        yield
+def store_config(out: Path, config: RunConfig) -> None:
+    write_json(out / "config.json", FORMAT_VERSION, asdict(config))

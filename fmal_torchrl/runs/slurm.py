@@ -11,14 +11,32 @@ from typing import Any
 import psutil
 import submitit
 
-from fmal_torchrl.config import LaunchConfig
+from fmal_torchrl.config.reading import MOST_RUNS
+from fmal_torchrl.config.schema import LaunchConfig
 from fmal_torchrl.files import read_json, write_json
-from fmal_torchrl.runs.sweep import MOST_RUNS, STOPPED, Job
+from fmal_torchrl.runs.job import STOPPED, Job
 from fmal_torchrl.training.hardware import ram_needed
 
 FORMAT_VERSION = 1
 _SECONDS_TO_AWAIT_SLURM = 600
 _MOST_TIME_OUTS = 100
+# submitit takes every state that it does not know for an end, SUSPENDED and CONFIGURING among them.
+_ENDS = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT")
+_LONG_FLAGS = {
+    "A": "account",
+    "C": "constraint",
+    "G": "gpus",
+    "J": "job-name",
+    "L": "licenses",
+    "M": "clusters",
+    "c": "cpus-per-task",
+    "d": "dependency",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
+}
 
 
 class _Requeuing:
@@ -51,8 +69,8 @@ def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
     Jobs stay queued if this process stops, and a later call waits for those instead of submitting them again.
     """
     for job in jobs:
-        if (needed := ram_needed(job.config.memory)) > launch.slurm.memory_gb * 2**30:
-            raise ValueError(f"This memory.budget needs slurm.memory_gb={math.ceil(needed / 2**30)} or more.")
+        if (needed := ram_needed(job.config)) > launch.slurm.memory_gb * 2**30:
+            raise ValueError(f"These runs need slurm.memory_gb={math.ceil(needed / 2**30)} or more.")
     folder = jobs[0].log.parent / "slurm"
     record = folder / "jobs.json"
     try:
@@ -71,13 +89,30 @@ def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
     queued = {submitit.SlurmJob(folder, ids[job.out.name]): job for job in jobs}
     arrays = " ".join(sorted({job_id.partition("_")[0] for job_id in ids.values()}))
     print(f"Submitted {len(new)} runs. They go on without this command; `scancel {arrays}` stops them.", flush=True)
-    for ended in submitit.helpers.as_completed(list(queued), poll_frequency=2):
-        yield queued[ended], f"Slurm ended it as {ended.state}" if ended.exception() else ended.result()
+    while queued:
+        for ended in [each for each in queued if each.paths.result_pickle.exists() or each.state.startswith(_ENDS)]:
+            yield queued.pop(ended), f"Slurm ended it as {ended.state}" if ended.exception() else ended.result()
+        time.sleep(2 * bool(queued))
+
+
+def sbatch_flags(text: str) -> dict[str, str | bool]:
+    """By their long names, which are all that submitit writes."""
+    flags: dict[str, str | bool] = {}
+    for word in shlex.split(text):
+        if word.startswith("--"):
+            name, _, value = word[2:].partition("=")
+        elif word.startswith("-") and word[1:2] in _LONG_FLAGS:
+            name, value = _LONG_FLAGS[word[1]], word[2:].removeprefix("=")
+        elif not word.startswith("-") and flags and flags[name := next(reversed(flags))] is True:
+            value = word
+        else:
+            raise ValueError(f"Cannot read {word!r} in slurm.flags. Write it in its long form, as in --account=lab.")
+        flags[name] = value or True
+    return flags
 
 
 def _sbatch_options(launch: LaunchConfig, name: str) -> dict[str, Any]:
     slurm = launch.slurm
-    flags = dict(flag.lstrip("-").partition("=")[::2] for flag in shlex.split(slurm.flags))
     return {
         "job_name": name,
         "partition": slurm.partition or None,
@@ -87,5 +122,5 @@ def _sbatch_options(launch: LaunchConfig, name: str) -> dict[str, Any]:
         "mem": f"{slurm.memory_gb}G",
         "array_parallelism": launch.jobs or MOST_RUNS,
         "wckey": None,
-        "additional_parameters": {"requeue": True} | {flag: value or True for flag, value in flags.items()},
+        "additional_parameters": {"requeue": True} | sbatch_flags(slurm.flags),
     }

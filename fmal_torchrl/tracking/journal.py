@@ -49,6 +49,12 @@ def copy_training_metrics(source: Path, out: Path) -> None:
         file.writelines(json.dumps(line) + "\n" for _, line in lines if "train/task" in line["metrics"])
 
 
+def drop_metrics_after(out: Path, step: int) -> None:
+    if (path := out / "metrics.jsonl").exists():
+        with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(line) + "\n" for _, line in read_journal(path) if line["step"] <= step)
+
+
 def read_journal(path: Path, start: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
     """As :meth:`Journal.read`, but safe on a file that another process is writing."""
     with path.open("rb") as file:

@@ -1,6 +1,7 @@
 """One run in MLflow, fed in the background from the run's journal."""
 
 import itertools
+import os
 import secrets
 import sys
 import threading
@@ -27,11 +28,24 @@ def is_fully_logged(out: Path) -> bool:
     return (out / "tracking.json").exists() and read_json(out / "tracking.json", FORMAT_VERSION)["fully_logged"]
 
 
+def database_of(out: Path) -> Path | None:
+    """The SQLite file that the run in ``out`` logs to, also after the two were moved together."""
+    record = read_json(out / "tracking.json", FORMAT_VERSION) if (out / "tracking.json").exists() else {}
+    places = (out / record[key] for key in ("relative_database", "database") if record.get(key))
+    return next((place.resolve() for place in places if place.is_file()), None)
+
+
 def open_store(out: Path, experiment: str) -> Store:
     """Without ``MLFLOW_TRACKING_URI``, a run stays with its database whichever folder it is resumed from."""
-    record = out / "tracking.json"
-    database = read_json(record, FORMAT_VERSION)["database"] if record.exists() else None
-    return Store(experiment, database=database if database and Path(database).is_file() else None)
+    return Store(experiment, database=database_of(out))
+
+
+def supersede(store: Store, out: Path) -> None:
+    """MLflow cannot change a parameter, so a run whose options change leaves its MLflow run for a new one."""
+    with store.explaining_errors():
+        if run := _find_run(store, _key_of(out)):
+            store.client.update_run(run.info.run_id, status="KILLED", name=f"superseded {run.info.run_name}")
+            store.client.delete_tag(run.info.run_id, "fmal.key")
 
 
 def logged_params(store: Store, out: Path) -> dict[str, str]:
@@ -55,9 +69,12 @@ class MlflowRun:
     """The MLflow run of the folder ``out``: the one that it already has, or a new one.
 
     Use it as a context manager, which ends the run as finished, failed or killed. Inside, nothing waits for MLflow.
+    With ``only_adding``, a run that has finished keeps its status and its duration.
     """
 
-    def __init__(self, store: Store, out: Path, name: str, parent: str = "") -> None:
+    def __init__(
+        self, store: Store, out: Path, name: str, description: str, parent: str = "", *, only_adding: bool = False
+    ) -> None:
         self._store, self._out = store, out
         self._journal = Journal(out)
         # The key is on disk before the run exists, so a kill in between cannot lead to a second run.
@@ -66,8 +83,9 @@ class MlflowRun:
         with store.explaining_errors():
             tags = {"fmal.key": self._key} | ({"mlflow.parentRunId": parent} if parent else {})
             run = _find_run(store, self._key)
-            run = run or store.client.create_run(store.experiment_id, run_name=name, tags=tags)
+            run = run or store.create_run(name, description, tags)
             self.run_id: str = run.info.run_id
+            self._stays_finished = only_adding and run.info.status == "FINISHED"
             self._known_params = set(run.data.params)
             self._sent_steps = {
                 key: max(point.step for point in store.client.get_metric_history(self.run_id, key))
@@ -81,7 +99,8 @@ class MlflowRun:
 
     def __enter__(self) -> Self:
         with self._store.explaining_errors():
-            self._store.client.update_run(self.run_id, status="RUNNING")
+            if not self._stays_finished:
+                self._store.client.update_run(self.run_id, status="RUNNING")
         self._sender.start()
         return self
 
@@ -115,15 +134,18 @@ class MlflowRun:
     on_update = log_metrics
 
     def on_evaluation(self, tasks: list[str], evaluation: Evaluation) -> None:
-        # The delivered policy has its own names: it shares its step with the last task's unadapted result.
-        prefix = "final" if evaluation.kind == "final" else "return"
+        # The delivered policy shares its step with the last task's result, and periodic samples are smaller.
+        prefix = {"final": "final", "periodic": "return_periodic"}.get(evaluation.kind, "return")
         metrics = {f"{prefix}/{task}": value for task, value in zip(tasks, evaluation.train, strict=True)}
         metrics |= {f"{prefix}_unseen/{task}": value for task, value in zip(tasks, evaluation.unseen, strict=True)}
         self.log_metrics(evaluation.step, {key: value for key, value in metrics.items() if value is not None})
 
     def _write_record(self, fully_logged: bool) -> None:
-        database = self._store.database and str(self._store.database.absolute()).partition("?")[0]
-        record = {"key": self._key, "database": database, "fully_logged": fully_logged}
+        record: dict[str, Any] = {"key": self._key, "database": None, "fully_logged": fully_logged}
+        if database := self._store.database:
+            record["database"] = str(database)
+            if database.anchor == self._out.resolve().anchor:
+                record["relative_database"] = os.path.relpath(database, self._out.resolve())
         write_json(self._out / "tracking.json", FORMAT_VERSION, record)
 
     def _keep_sending(self) -> None:
@@ -155,7 +177,8 @@ class MlflowRun:
             self._sent_bytes = lines[-1][0]
 
     def _send_end(self) -> None:
-        self._store.client.set_terminated(self.run_id, self._status)
         for path in self._files:
             self._store.client.log_artifact(self.run_id, str(path))
+        if not self._stays_finished:
+            self._store.client.set_terminated(self.run_id, self._status)
         self._all_sent = True

@@ -1,21 +1,22 @@
 """The connection to MLflow."""
 
 import os
-import re
 import shlex
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from filelock import FileLock
 
 from fmal_torchrl.files import replacing
+from fmal_torchrl.text import in_markdown
+from fmal_torchrl.tracking.credentials import public_part, without_secrets
+from fmal_torchrl.tracking.local_database import database_at, relocate_artifacts, uri_of
 
 _SECONDS_TO_CONNECT = 10
 _SETTINGS = {
@@ -26,8 +27,8 @@ _SETTINGS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
-_USER = re.compile(r"(?<=://)(?!/).*@|^(?!.*://).*@")
-_SECRET_QUERY = re.compile(r"(?<=[?&;])[^=&;]*(?:pass|pwd|token|secret|key)[^=&;]*=([^&;]*)", re.IGNORECASE)
+_LONGEST_DESCRIPTION = 5000
+_UI = "http://127.0.0.1:5000"
 
 
 class TrackingError(Exception):
@@ -37,22 +38,19 @@ class TrackingError(Exception):
 class Store:
     """An experiment at ``MLFLOW_TRACKING_URI``, or else in ``database``, or else in ``./mlflow.db``."""
 
-    def __init__(self, experiment: str, *, create: bool = True, database: str | None = None) -> None:
+    def __init__(self, experiment: str, *, create: bool = True, database: Path | None = None) -> None:
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Read at import.
         os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # It would print the URI's password.
         os.environ.update(_SETTINGS | {name: os.environ[name] for name in _SETTINGS if name in os.environ})
         import mlflow
 
         self._mlflow, self.entities = mlflow, mlflow.entities
-        self._local_uri, chosen = (
-            f"sqlite:///{Path('mlflow.db').resolve()}",
-            os.environ.get("MLFLOW_TRACKING_URI", "").strip(),
-        )
-        self._uri = chosen or (f"sqlite:///{database}" if database else self._local_uri)
+        chosen = os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+        self._uri, self._is_default = chosen or uri_of((database or Path("mlflow.db")).resolve()), not chosen
         # What another process needs, besides inheriting our environment, to use this store.
         self.environment = {} if chosen else {"MLFLOW_TRACKING_URI": self._uri}
-        self.database = Path(self._uri.removeprefix("sqlite:///")) if self._uri.startswith("sqlite:///") else None
         with self.explaining_errors():
+            self.database = database_at(self._uri)
             self.experiment_id: str = self._connect_in_time(experiment, create)
 
     @contextmanager
@@ -60,19 +58,22 @@ class Store:
         try:
             yield
         except Exception as error:
-            raise TrackingError(f"Cannot use MLflow at {self.public_uri}: {self._hidden(str(error))}") from None
+            reason = without_secrets(str(error), self._uri)
+            raise TrackingError(f"Cannot use MLflow at {public_part(self._uri)}: {reason}") from None
 
-    @property
-    def public_uri(self) -> str:
-        return _SECRET_QUERY.sub("***", _USER.sub("", self._uri))
-
-    def how_to_open(self, run_id: str) -> str:
-        """The run's address on a server, or the command that serves a database."""
+    def how_to_open(self, run_id: str, tab: str = "model-metrics") -> str:
+        """The run's address, after the command that serves it if the store is no server."""
+        page = f"/#/experiments/{self.experiment_id}/runs/{run_id}/{tab}?workflowType=machine_learning"
         if self._uri.startswith("http"):
-            return f"{self.public_uri.rstrip('/')}/#/experiments/{self.experiment_id}/runs/{run_id}"
+            return public_part(self._uri).rstrip("/") + page
         program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
-        store = ["--backend-store-uri", self.public_uri] if self._uri != self._local_uri else []
-        return shlex.join(["MLFLOW_DISABLE_TELEMETRY=true", program, "ui", *store])
+        is_here = self.database == Path("mlflow.db").resolve()
+        store = [] if is_here else ["--backend-store-uri", public_part(self._uri)]
+        return f"{shlex.join(['MLFLOW_DISABLE_TELEMETRY=true', program, 'ui', *store])}\nand open {_UI}{page}"
+
+    def create_run(self, name: str, description: str, tags: Mapping[str, str] | None = None) -> Any:
+        note = {"mlflow.note.content": in_markdown(description)[:_LONGEST_DESCRIPTION]}
+        return self.client.create_run(self.experiment_id, run_name=name[:250], tags={**note, **(tags or {})})
 
     def runs(self, query: str = "") -> Iterator[Any]:
         token = None
@@ -99,25 +100,33 @@ class Store:
         return answer.result()
 
     def _connect(self, experiment: str, create: bool) -> str:
-        with FileLock(f"{self.database}.lock") if self.database else nullcontext():
-            if self.database and not self.database.exists() and "?" not in self._uri:
+        if not self.database:
+            return self._find(experiment, create)
+        if not create and not self.database.exists():
+            raise LookupError("there is no such database. Work in the project's folder, or set MLFLOW_TRACKING_URI")
+        # Otherwise MLflow keeps the file open, and Windows renames no open file.
+        os.environ.setdefault("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "NullPool")
+        with FileLock(f"{self.database}.lock"):
+            if not self.database.exists() and "?" not in self._uri:
                 # A store whose creation is cut short, or raced by another process, stays broken for good.
                 with replacing(self.database) as scratch:
                     for leftover in (scratch, scratch.with_name(scratch.name + "-journal")):
                         leftover.unlink(missing_ok=True)
-                    self._mlflow.MlflowClient(f"sqlite:///{scratch}").get_experiment_by_name(experiment)
-            self.client = self._mlflow.MlflowClient(self._uri)
-            if found := self.client.get_experiment_by_name(experiment):
-                return found.experiment_id
-            if not create:
-                raise LookupError(f"it has no experiment named {experiment!r}")
-            # The tag tells MLflow that this is model training, not work on language models.
-            return self.client.create_experiment(experiment, tags={"mlflow.experimentKind": "custom_model_development"})
+                    self._mlflow.MlflowClient(uri_of(scratch)).get_experiment_by_name(experiment)
+            experiment_id = self._find(experiment, create)
+            relocate_artifacts(self.database, is_default=self._is_default)
+        return experiment_id
 
-    def _hidden(self, text: str) -> str:
-        user = match[0].removesuffix("@") if (match := _USER.search(self._uri)) else ""
-        # A parser may have cut a password at any of these characters, and quoted one piece.
-        pieces = [user, *re.split("[/?#@:]", user.partition(":")[2]), *_SECRET_QUERY.findall(self._uri)]
-        for secret in sorted({form for piece in pieces if piece for form in (piece, unquote(piece))}, key=len)[::-1]:
-            text = text.replace(secret, "***")
-        return text
+    def _find(self, experiment: str, create: bool) -> str:
+        self.client = self._mlflow.MlflowClient(self._uri)
+        if found := self.client.get_experiment_by_name(experiment):
+            if found.lifecycle_stage == "deleted":
+                raise LookupError(
+                    f"its experiment {experiment!r} was deleted. Name another with experiment=, or restore it with "
+                    f"`mlflow experiments restore --experiment-id {found.experiment_id}`."
+                )
+            return found.experiment_id
+        if not create:
+            raise LookupError(f"it has no experiment named {experiment!r}")
+        # The tag tells MLflow that this is model training, not work on language models.
+        return self.client.create_experiment(experiment, tags={"mlflow.experimentKind": "custom_model_development"})

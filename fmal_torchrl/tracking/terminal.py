@@ -4,6 +4,7 @@ import sys
 
 from tqdm import tqdm
 
+from fmal_torchrl.text import aligned
 from fmal_torchrl.training.results import Evaluation, Results
 
 
@@ -50,9 +51,3 @@ def returns_table(results: Results) -> str:
         )
     title = f"Mean return over {evaluations[0].episodes} episodes on training levels (and on unseen ones)"
     return f"{title}\n{aligned(rows)}"
-
-
-def aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    padded = ([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)] for name, *cells in rows)
-    return "\n".join("   ".join(row) for row in padded)

@@ -52,14 +52,15 @@ def consolidate_policy(
     """
     states, episodes = whole_number("states", states), whole_number("episodes", episodes)
     steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
-    adamw = {"lr": real_number("lr", lr), "weight_decay": real_number("weight_decay", weight_decay), "fused": True}
+    lr, weight_decay = real_number("lr", lr), real_number("weight_decay", weight_decay)
     with private_random_stream(derive_seed(memory.seed, "consolidate")):
         played = draw_states(actor, env, states, episodes) if memory.has_task_besides(task) else None
         with plain_modes(device_of(actor)):
             student = copy_of(actor)
             if played is not None:
                 loss, draw = DistillationLoss(student), _batches(actor, memory, played, task, batch_size)
-                optimizer = torch.optim.AdamW([each for each in student.parameters() if each.requires_grad], **adamw)
+                weights = [each for each in student.parameters() if each.requires_grad]
+                optimizer = torch.optim.AdamW(weights, lr=lr, weight_decay=weight_decay, fused=True)
                 minimise(lambda: loss(draw())["loss_distill"], optimizer, steps, "Consolidation")
     return student
 

@@ -1,8 +1,8 @@
 """Device, precision, kernels and chunk size for the machine at hand."""
 
 import ctypes
+import os
 import platform
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any
 import psutil
 import torch
 
-from fmal_torchrl.config import EXACT_FRAME_BYTES, MemoryConfig
+from fmal_torchrl.config.schema import EXACT_FRAME_BYTES, RunConfig
 from fmal_torchrl.models.networks import Agent
 
+_FIRST_GPU = Path("/dev/nvidia0")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -25,15 +26,14 @@ class Hardware:
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto", compile: str = "none") -> Hardware:
-        name = device.lower()
-        if name == "auto":
-            name = "cuda" if torch.cuda.is_available() else "cpu"
-        available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-        if (name := re.sub("^cuda$", "cuda:0", name)) not in available:
-            raise ValueError(f"This machine has no device {device!r}. Choose from: auto, {', '.join(available)}.")
-        chosen = torch.device(name)
+        chosen = _usable_device(device)
         use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision in ("bf16", "bfloat16")
         return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32, compile)
+
+    def announcement(self, engine: str) -> str:
+        name = f"{self.device} ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else "cpu"
+        precision = str(self.precision).removeprefix("torch.")
+        return f"Running on {name} in {precision}, with threads={torch.get_num_threads()} and engine={engine}."
 
     def fastest(self, agent: Agent) -> Agent:
         """Move ``agent`` to this device and its fastest kernels. See :class:`Cnn` for what those rule out."""
@@ -58,29 +58,52 @@ class Hardware:
         return 256 if network == "impala" else 512
 
 
-def ram_needed(memory: MemoryConfig) -> int:
-    """A run's peak: the process itself, and the memory with the exact frames that it is chosen from."""
-    return 2 * 10**9 + 7 * memory.budget * EXACT_FRAME_BYTES // memory.bytes_per_frame
+def ram_needed(config: RunConfig) -> int:
+    """A run's peak: the process, two rollouts, and the memory with the exact frames that it is chosen from."""
+    memory = 7 * config.memory.budget * EXACT_FRAME_BYTES // config.memory.bytes_per_frame
+    return 2 * 10**9 + 2 * config.ppo.rollout_size * EXACT_FRAME_BYTES + memory
 
 
-def require_ram(memory: MemoryConfig) -> None:
+def require_ram(config: RunConfig) -> None:
     installed = psutil.virtual_memory().total
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         installed = min(installed, int(limit))
-    if (needed := ram_needed(memory)) > installed:
+    if (needed := ram_needed(config)) > installed:
         raise ValueError(
-            f"memory.budget={memory.budget / 1e9:g}GB needs up to {needed / 1e9:.1f} GB of RAM while states are "
-            f"recorded and saved, and this machine has {installed / 1e9:.1f} GB. Lower the budget."
+            f"memory.budget={config.memory.budget / 1e9:g}GB and rollouts of {config.ppo.rollout_size:,} steps need up "
+            f"to {needed / 1e9:.1f} GB of RAM, and this machine has {installed / 1e9:.1f} GB. Lower one of them."
         )
 
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It otherwise returns each to the system and faults it in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, mmap_count = -1, -3, -4
         libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(mmap_threshold, 64 << 20)
+        if not libc.mallopt(mmap_threshold, 64 << 20):  # Up to 2.34, it refuses more than 32 MB.
+            libc.mallopt(mmap_count, 0)
         libc.mallopt(trim_threshold, 1 << 30)
+
+
+def _usable_device(typed: str) -> torch.device:
+    """A GPU that is there but fails is an error, since the CPU would silently take many times as long."""
+    # Unlike is_available(), this counts GPUs whose driver is too old. A torch without CUDA counts none.
+    gpus = torch.cuda.device_count()
+    if not torch.version.cuda and _FIRST_GPU.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        gpus = 1
+    name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(typed.lower(), typed.lower())
+    if name not in (available := ["cpu", *(f"cuda:{index}" for index in range(gpus))]):
+        raise ValueError(f"This machine has no device {typed!r}. Choose from: auto, {', '.join(available)}.")
+    if name != "cpu":
+        try:
+            torch.cuda.set_device(name)  # Pinned memory, streams and waits all go by the current device.
+            torch.ones(1, device=name).add_(1).item()
+        except (RuntimeError, AssertionError, AttributeError) as error:
+            raise ValueError(
+                f"This machine has a GPU, but torch {torch.__version__} cannot use it: {str(error).splitlines()[0]} "
+                "Update the driver or install a torch that fits it, or pass device=cpu."
+            ) from error
+    return torch.device(name)
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

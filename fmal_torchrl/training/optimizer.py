@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.config.schema import PPOConfig
 from fmal_torchrl.models.networks import Agent
 
 _MOMENTUM = 0.9

@@ -9,7 +9,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import Compose, RewardSum, Transform, TransformedEnv
 from torchrl.objectives.value import GAE
 
-from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.config.schema import PPOConfig
 from fmal_torchrl.envs.procgen import ProcgenEnv
 from fmal_torchrl.envs.transforms import ScaleReward
 from fmal_torchrl.frames import channels_last

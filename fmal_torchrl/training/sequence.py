@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from tensordict.nn import TensorDictModuleBase
 
-from fmal_torchrl.config import RunConfig
+from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.envs.engines import engine_name
 from fmal_torchrl.envs.games import Task
 from fmal_torchrl.envs.transforms import ScaleReward
@@ -116,7 +116,10 @@ class Experiment:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.agent.load_state_dict(state["agent"])
         self.method.load_state_dict(state["method"])
-        self.results = Results.from_dict(state["results"])
+        # A resume may change the length of what is still to come. An extended run keeps its tasks' old names.
+        planned, loaded = self.results, Results.from_dict(state["results"])
+        sequence = [loaded.tasks[planned.tasks.index(name)] for name in planned.sequence]
+        self.results = replace(loaded, sequence=sequence, steps_per_task=planned.steps_per_task)
         self.step, self._remembered, self._adapted = state["step"], state["remembered"], state["adapted"]
         self._within_task = state["within_task"]
 

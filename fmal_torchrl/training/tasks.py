@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fmal_torchrl.checks import choice
-from fmal_torchrl.config import RunConfig
+from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.envs.games import Task
 
 

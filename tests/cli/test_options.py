@@ -1,10 +1,20 @@
-import pytest
+import json
+import os
+import random
+import subprocess
+import sys
 
-from fmal_torchrl.cli.overrides import load_config, load_sweep
-from fmal_torchrl.cli.presets import PRESETS
+import pytest
+from quick import load_config
+
 from fmal_torchrl.cli.train import main
-from fmal_torchrl.config import RunConfig, flatten
+from fmal_torchrl.config.presets import PRESETS
+from fmal_torchrl.config.reading import expand_sweep, read_words
+from fmal_torchrl.config.schema import RunConfig, flatten
+from fmal_torchrl.config.syntax import parse_values, written
 from fmal_torchrl.envs.games import Task
+from fmal_torchrl.runs.placing import place_runs
+from fmal_torchrl.runs.slurm import sbatch_flags
 from fmal_torchrl.training.tasks import plan_sequence
 
 
@@ -69,7 +79,13 @@ def test_a_yaml_file_as_editors_save_it(tmp_path, encoding):
         (b"ppo:\n  gama: 1", "Did you mean ppo.gamma"),
         (b"seed=1", "a space after the colon"),
         (b"out: caf\xe9", "UTF-8"),
+        (b"tasks: &a [*a]", "refers to itself"),
+        (b"ppo: &a {<<: *a}", "refers to itself"),
+        (b"tasks: " + b"[" * 5000, "nested more than"),
+        (b"#" * 100_001, "larger than 100 kB"),
+        ("".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9 if n else 1}]\n" for n in range(12)).encode(), "20,000 values"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_mistaken_yaml_file(tmp_path, content, message):
     (tmp_path / "a.yaml").write_bytes(content)
@@ -77,14 +93,85 @@ def test_a_mistaken_yaml_file(tmp_path, content, message):
         load_config([f"config={tmp_path / 'a.yaml'}"])
 
 
-def test_a_sweep_is_every_combination():
-    jobs, launch = load_sweep(["method=fmal,LM", "seed=range(0,3)", "tasks=[maze,ninja],[ninja]", "out=a,b", "jobs=3"])
+def test_merge_keys_emoji_and_empty_files(tmp_path):
+    path = tmp_path / "a.yaml"
+    path.write_text("fam: &shared {alpha: 2, p: 2}\nfm: {<<: *shared, alpha: 3}\nout: 🎮\n", encoding="utf-8")
+    config = load_config([f"config={path}"])
+    assert (config.fam.alpha, config.fm.alpha, config.fm.p, config.out) == (2, 3, 2, "🎮")
+    path.write_text(json.dumps({"experiment": "a 🎮"}))
+    assert load_config([f"config={path}"]).experiment == "a 🎮"
+    for nothing in ("", "# Later.\r\n", "---\n"):
+        path.write_text(nothing)
+        assert load_config([f"config={path}"]) == load_config()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_written_values_read_back(seed):
+    rng = random.Random(seed)
+
+    def value(depth):
+        texts = ["maze", "gym:A-v0", "a,b", "[x]", "7", "true", "", " padded ", "it's", "C:\\my games\\g.py:make"]
+        if depth == 3 or rng.random() < 0.4:
+            return rng.choice([*texts, 3, -0.5, 1e-4, True, None])
+        items = [value(depth + 1) for _ in range(rng.randrange(4))]
+        return items if rng.random() < 0.5 else dict(zip("abc", items, strict=False))
+
+    values = [value(0) for _ in range(5)]
+    assert parse_values(",".join(map(written, values))) == values
+
+
+def planned_sweep(folder, *words):
+    runs, launch = expand_sweep(read_words(words))
+    return place_runs(folder, runs), launch
+
+
+def test_a_sweep_is_every_combination(tmp_path):
+    jobs, launch = planned_sweep(tmp_path, "method=fmal,LM", "seed=range(0,3)", "tasks=[maze,ninja],[ninja]", "jobs=3")
     assert len({(job.config.method, job.config.seed, *job.config.tasks) for job in jobs}) == len(jobs) == 12
-    assert {job.config.out for job in jobs} == {"a,b"}
     assert launch.jobs == 3
+    runs, _ = expand_sweep({"out": "a,b", "ppo.gamma": "range(0.7,1,0.1)"})
+    assert runs == [{"out": "a,b", "ppo.gamma": gamma} for gamma in ("0.7", "0.8", "0.9")]
     for word, message in [("tasks=maze,ninja", "one sequence as"), ("seed=range(0,99999999)", "Split it")]:
         with pytest.raises(ValueError, match=message):
-            load_sweep([word])
+            planned_sweep(tmp_path, word)
+
+
+def test_a_sweeps_names_begin_with_what_varies(tmp_path):
+    jobs, _ = planned_sweep(tmp_path, "method=finetune,fmal", "fam.alpha=0.003,0.03", "seed=0,1")
+    assert len({job.words["name"][:14] for job in jobs}) == len(jobs) == 6  # finetune does not read the weight.
+
+
+@pytest.mark.parametrize(
+    "word", ["threads=1,2", "compile=none,default", "engine=envpool,openai", "analysis.states=0,8"]
+)
+def test_a_sweep_over_the_setup_makes_a_run_of_each(tmp_path, word):
+    assert len({job.out for job in planned_sweep(tmp_path, word)[0]}) == 2
+
+
+@pytest.mark.parametrize("text", ["-A lab", "-Alab", "--account lab", "--account=lab", "-A 'lab'"])
+def test_slurm_flags_as_sbatch_takes_them(text):
+    assert sbatch_flags(f"--exclusive {text} -q long") == {"exclusive": True, "account": "lab", "qos": "long"}
+    with pytest.raises(ValueError, match="Cannot read 'stray'"):
+        sbatch_flags(f"{text} stray")
+
+
+def test_help_into_a_closed_pipe_is_no_error_and_openmp_is_set_before_torch_loads():
+    report = "print(os.environ['GOMP_SPINCOUNT'], file=sys.stderr)"
+    spy = f"lambda event, args: event == 'import' and args[0] == 'torch' and {report}"
+    code = f"import os, sys; sys.addaudithook({spy}); from fmal_torchrl.cli.train import main; main(['--help'])"
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = {key: value for key, value in os.environ.items() if "OMP_" not in key}
+    process = subprocess.run([sys.executable, "-c", code], stdout=writer, stderr=subprocess.PIPE, env=environment)
+    os.close(writer)
+    assert process.stderr.strip().isdigit()
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("def parse():\n    return int('x')\nparse()")
+    with pytest.raises(SystemExit, match="ValueError: invalid literal"):
+        main([f"method={tmp_path / 'mine.py'}:Mine"])
+    assert 'mine.py", line 2, in parse' in capsys.readouterr().err
 
 
 def test_presets():
@@ -138,6 +225,10 @@ def test_help_explains_every_option_and_preset(capsys):
         ("ppo.gamma=2", "from 0 to 1"),
         ("ppo.minibatches=4096", "at most 2048"),
         ("memory.budget=20kB", "at least 25,240 bytes"),
+        ("eval.episodes=1e9", "from 2 to 100000"),
+        ("memory.batch_size=1e9", "from 1 to 65536"),
+        ("ppo.rollout_steps=1e9", "from 1 to 65536"),
+        ("cycles=9000", "cycles x tasks must be at most 10000"),
         ("device=tpu", "auto, cpu"),
         ("starpilot", "key=value"),
     ],

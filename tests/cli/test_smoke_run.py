@@ -45,7 +45,9 @@ def test_results_and_terminal(run):
     assert results["steps_per_second"] == pytest.approx(2048 / results["seconds"]["training"])
     assert results["memory_bytes"] == 792 * 12_620
     assert f"{results['final'][0]:.2f} ({results['final_unseen'][0]:.2f})" in process.stdout.split("\nfinal")[1]
-    assert process.stdout.rstrip().endswith("mlflow ui")
+    assert "mlflow ui\n" in process.stdout
+    assert process.stdout.endswith(f"/runs/{results['mlflow_run_id']}/model-metrics?workflowType=machine_learning\n")
+    assert re.search("Running on cpu in {precision}, .* engine=envpool".format_map(results["setup"]), process.stderr)
     assert "step/s" in process.stderr
     assert noise(process) == []
 
@@ -74,7 +76,11 @@ def test_mlflow_has_the_whole_run(run):
     assert logged.data.params["ppo.num_envs"] == "16"
     assert logged.data.params["setup.torch"] == torch.__version__
     curve = {point.step: point.value for point in client.get_metric_history(run_id, "return/starpilot")}
-    assert list(curve) == [0, 512, 1024, 1536, 2048]
+    assert list(curve) == [0, 1024, 2048]
+    assert [point.step for point in client.get_metric_history(run_id, "return_periodic/starpilot")] == [512, 1536]
+    sections = sorted({key.rpartition("/")[0] for key in logged.data.metrics} - {""})  # As MLflow orders its charts.
+    assert sections[:3] == ["final", "final_unseen", "return"]
+    assert "starpilot (easy, levels 0-4)" in logged.data.tags["mlflow.note.content"]
     assert [curve[1024], curve[2048]] == [row[0] for row in results["returns"]]
     assert logged.data.metrics["final_unseen/bossfight"] == results["final_unseen"][1]
     assert [point.value > 0 for point in client.get_metric_history(run_id, "train/loss_fam")] == [
@@ -98,7 +104,7 @@ def test_the_analyses(run):
     with Image.open(folder / "my run/analysis/clips/starpilot.gif") as clip:
         assert clip.n_frames > 1
     client, logged = only_run(folder / "mlflow.db")
-    drift = client.get_metric_history(logged.info.run_id, "drift_unseen/bossfight")
+    drift = client.get_metric_history(logged.info.run_id, "states/drift_unseen/bossfight")
     assert [point.value for point in drift] == pytest.approx(measures["tasks"]["bossfight"]["unseen"]["drift"][:3])
     files = {file.path for file in client.list_artifacts(logged.info.run_id, "analysis")}
     assert {
@@ -111,14 +117,15 @@ def test_fmal_analyse_draws_them_again_in_the_same_mlflow_run(run, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     before = (measures := Path("my run/analysis/measures.json")).read_text()
     measures.unlink()
+    logged = only_run(run[0] / "mlflow.db")[1].info
     analyse.main(["my run", "--states", "8", "--clip-steps", "0"])
     assert measures.read_text() == before
-    assert only_run(run[0] / "mlflow.db")[1].info.status == "FINISHED"
+    assert only_run(run[0] / "mlflow.db")[1].info == logged
 
 
 def test_fmal_eval_repeats_the_final_returns_and_plays_other_games(run, tmp_path, capsys):
     out, results = str(run[0] / "my run"), run[2]
-    evaluate.main([out, "--episodes", "4", "--out", str(tmp_path / "own.json")])
+    evaluate.main([out, "--out", str(tmp_path / "own.json")])
     means = [row["mean"] for row in json.loads((tmp_path / "own.json").read_text())["tasks"]]
     assert (means[::2], means[1::2]) == (results["final"], results["final_unseen"])
     options = "--games BigFish --mode hard --num-levels 3 --start-level 1e2 --episodes 3 --clip-steps 4 --clips"

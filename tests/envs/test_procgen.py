@@ -55,7 +55,7 @@ def test_it_reproduces_openais_episodes(recorded, engine):
         assert frames.mean((2, 3)).numpy() == pytest.approx(np.array([*recorded["frame_rgb_means"].values()]), abs=0.25)
     wrong = [frames[:, order] for order in itertools.permutations(range(3)) if order != (0, 1, 2)]
     wrong.append(replayed(recorded, later_levels=1)[0])
-    assert distance(frames, recorded) < 3 < min(distance(each, recorded) for each in wrong)
+    assert 2 * distance(frames, recorded) < min(distance(each, recorded) for each in wrong)
 
 
 @pytest.mark.parametrize(("game", "mode"), [(game, mode) for game, modes in GAMES.items() for mode in modes])

@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from quick import experiment, run, train, weights
+from quick import experiment, load_config, run, train, weights
 
 from fmal_torchrl import load_policy
-from fmal_torchrl.cli.overrides import load_config
 from fmal_torchrl.methods.names import METHODS
 
 pytestmark = pytest.mark.usefixtures("short_episodes")

@@ -2,10 +2,12 @@ import csv
 from dataclasses import asdict
 
 import pytest
+from quick import load_config
 
+from fmal_torchrl.analysis.style import method_styles
 from fmal_torchrl.cli import report
-from fmal_torchrl.cli.overrides import load_config
 from fmal_torchrl.envs.games import Task
+from fmal_torchrl.methods.names import METHODS
 from fmal_torchrl.report.selection import Found, find_in_folders, make_rows
 from fmal_torchrl.training.results import Evaluation, Results
 
@@ -44,7 +46,7 @@ def out(tmp_path_factory):
             runs / f"lm/{seed}", "lm", seed, [[12.5, 6], [2.5, 10]], [kept, 9], memory_bytes=3e6, unadapted=unadapted
         )
     write_run(runs / "lm/again", "lm", 1, [[0, 0], [0, 0]], [0, 0])
-    write_run(runs / HOSTILE, "lm", 2, [[0, 0], [0, 0]], [0, 0], "ppo.lr=0.1")
+    write_run(runs / HOSTILE, "lm", 2, [[0, 0], [0, 0]], [0, 0], "network=impala")
     for name, file in [("unfinished", "config.json"), ("cut", "results.json")]:
         (runs / name).mkdir()
         (runs / name / file).write_text("{")
@@ -80,7 +82,7 @@ def test_a_worked_example(out):
 def test_it_says_what_it_left_out(out):
     reasons = {run: row["Reason"] for run, row in table(out, "left_out").items()}
     assert len(reasons) == 4
-    assert reasons[f"'{HOSTILE}"] == "its protocol differs: ppo.lr is 0.1, not 0.0005"
+    assert reasons[f"'{HOSTILE}"] == "its protocol differs: network is impala, not small"
     assert reasons["lm/again"].endswith("seed of lm/1")
     assert reasons["unfinished"] == "it has not finished"
     assert "damaged" in reasons["cut"]
@@ -117,3 +119,26 @@ def test_seeds_from_before_an_option_existed_share_a_row_with_newer_ones(tmp_pat
         "distill (memory.frame_bytes=0)": 2,
         "distill (memory.frame_bytes=384)": 1,
     }
+
+
+def test_the_page_explains_an_unadapted_row_and_leads_with_results(out):
+    page = (out / "index.html").read_text()
+    assert "finetune</strong> is the network that the runs of lm trained" in page
+    assert page.index("Means on training levels") < page.index("Runs left out")
+
+
+def test_a_sweep_over_ppos_options_is_scored_against_its_best_specialists(tmp_path, capsys):
+    for rate, final in [(0.001, [7.5, 7]), (0.01, [12.5, 9])]:
+        for method in ("specialists", "finetune"):
+            write_run(tmp_path / f"{method}{rate}", method, 0, [final, final], final, f"ppo.lr={rate}")
+    report.main([str(tmp_path), "--out", str(tmp_path / "report"), "--no-mlflow"])
+    scores = {name: float(row["Specialist score"]) for name, row in table(tmp_path / "report", "mean").items()}
+    assert (scores["finetune (ppo.lr=0.001)"], scores["finetune (ppo.lr=0.01)"]) == (0.5, 1)
+    assert "best specialists, specialists (ppo.lr=0.01)" in capsys.readouterr().out
+
+
+def test_no_two_rows_share_a_marker():
+    methods = [*METHODS, "fmal", "fmal", *(f"Mine{number}" for number in range(8))]
+    styles = method_styles(methods)
+    assert len({style["marker"] for style in styles}) == len(methods)
+    assert styles[3] == method_styles([methods[3]])[0]

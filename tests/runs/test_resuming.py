@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import signal
 import sys
 import tarfile
@@ -9,11 +10,19 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from quick import train, weights
+from quick import QUICK, load_config, train, weights
 
 from fmal_torchrl import TaskMemory
+from fmal_torchrl.analysis import run_analysis
 from fmal_torchrl.cli import report
 from fmal_torchrl.cli.train import main
+from fmal_torchrl.config.presets import PRESETS
+from fmal_torchrl.config.reading import expand_sweep, read_words
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.memory import task_memory
+from fmal_torchrl.methods.consolidation import Consolidation
+from fmal_torchrl.runs.folder import store_config
+from fmal_torchrl.runs.placing import place_runs
 from fmal_torchrl.tracking.terminal import Progress
 from fmal_torchrl.training import hardware, ppo
 from fmal_torchrl.training.checkpoints import Checkpoints
@@ -74,11 +83,93 @@ def test_a_damaged_checkpoint_costs_steps_but_repeats_no_point(tmp_path, store, 
 def test_a_finished_run_is_left_alone(tmp_path, capsys):
     train(tmp_path, *ONE_TASK)
     before = contents(tmp_path)
-    main([f"config={tmp_path / 'config.json'}"])
+    main([f"out={tmp_path}"])
     assert "already finished" in capsys.readouterr().out
     with pytest.raises(SystemExit, match=r"seed \(0 there, 1 here\), ppo.lr \(0.0005 there, 0.1 here\)\."):
         train(tmp_path, *ONE_TASK, "seed=1", "ppo.lr=0.1", "device=cpu")
+    assert load_config([f"config={tmp_path / 'config.json'}"]).out == ""
     assert contents(tmp_path) == before
+
+
+def stop(out, minibatch, *words):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        in_update(patch, minibatch, lambda _: signal.raise_signal(signal.SIGTERM))
+        train(out, *words)
+
+
+def test_options_that_are_not_typed_are_the_stored_ones(tmp_path, capsys, monkeypatch):
+    stop(tmp_path / "one", 6, *ONE_TASK, "ppo.lr=0.002", "seed=3")
+    monkeypatch.setitem(PRESETS["smoke"][1], "num_levels", 7)  # A later release changes a default.
+    with pytest.raises(SystemExit, match="preset=smoke, not preset=demo"):
+        main([f"out={tmp_path / 'one'}", "preset=demo"])
+    main([f"out={tmp_path / 'one'}"])
+    assert re.search(r"today's defaults: .* num_levels=5 .* ppo.lr=0.002 ", capsys.readouterr().err)
+    main([f"continue_from={tmp_path / 'one'}", "tasks=[starpilot,maze]", f"out={tmp_path / 'two'}"])
+    one, two = (Results.load(tmp_path / name).config for name in ("one", "two"))
+    assert {key for key in one if one[key] != two[key]} == {"tasks", "out", "continue_from"}
+    assert (one["num_levels"], one["seed"]) == (5, 3)
+
+
+def test_a_sweep_finds_its_runs_after_a_default_has_changed(tmp_path, monkeypatch):
+    train(tmp_path / "finetune-seed0", *ONE_TASK)
+    monkeypatch.setitem(PRESETS["smoke"][1], "num_levels", 7)
+    runs, _ = expand_sweep(read_words([*QUICK, *ONE_TASK, "tasks=[starpilot]", "seed=0,1"]))
+    placed = [(job.out.name, job.config.num_levels) for job in place_runs(tmp_path, runs)]
+    assert placed == [("finetune-seed0", 5), ("finetune-seed1", 7)]
+
+
+def test_stored_options_never_run_code(tmp_path):
+    (code := tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    store_config(tmp_path / "run", RunConfig(method=f"{code}:Mine"))
+    for word in ("out", "continue_from"):
+        with pytest.raises(SystemExit, match="give that again"):
+            main([f"{word}={tmp_path / 'run'}"])
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("minibatch", "changes", "too_late"),
+    [
+        (1, ["ppo.lr=0.002", "method=fmal+ewc", "memory.budget=10MB", "steps_per_task=1024"], "seed=1"),
+        (5, ["fam.alpha=0.3", "fresh_outputs=false", "adapt.lr=0.1", "cycles=2"], "memory.selection=coverage"),
+        (9, ["adapt.steps=3", "experiment=other"], "fam.alpha=0.3"),
+    ],
+)
+def test_an_option_that_has_had_no_effect_may_change(tmp_path, store, minibatch, changes, too_late):
+    tasks = "tasks=[starpilot,bossfight,bigfish]" if minibatch == 9 else "tasks=[starpilot,bossfight]"
+    whole = train(tmp_path / "whole", tasks, *changes)
+    stop(tmp_path / "changed", minibatch, tasks)
+    with pytest.raises(SystemExit, match=f"other options: {too_late.partition('=')[0]} [^)]*.[.] Leave"):
+        main([f"out={tmp_path / 'changed'}", *changes, too_late])
+    changed = train(tmp_path / "changed", tasks, *changes)
+    assert changed["evaluations"][-1] == whole["evaluations"][-1]
+    assert weights(tmp_path / "changed/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
+    key, value = changes[0].split("=")
+    assert store.get_run(changed["mlflow_run_id"]).data.params[key] == value
+    assert store.get_metric_history(changed["mlflow_run_id"], "train/task")[0].step == 512
+
+
+def test_a_failing_figure_costs_nothing_else(tmp_path, store, monkeypatch, capsys):
+    monkeypatch.setattr(run_analysis, "save_measures", lambda *_: 1 / 0)
+    sizes = iter([9, 30_000])  # Teachers of these sizes leave the two tasks unequal numbers of states.
+    monkeypatch.setattr(task_memory, "make_teacher", lambda *_: torch.zeros(next(sizes)).byte())
+    monkeypatch.setattr(Consolidation, "conclude", lambda self, actor, *_: actor)
+    results = train(tmp_path, "method=fmal_plus", "memory.budget=300kB", "analysis.states=64")
+    assert len(set(TaskMemory().load(tmp_path).sizes.values())) == 2
+    assert re.findall("Could not make .*", capsys.readouterr().err) == [
+        "Could not make the drift picture: ZeroDivisionError: division by zero"
+    ]
+    assert (tmp_path / "analysis/embeddings.png").exists()
+    assert logged_run(store, tmp_path)[0] == "FINISHED"
+    assert "results.json" in [file.path for file in store.list_artifacts(results["mlflow_run_id"])]
+
+
+def test_specialists_are_analysed_each_on_its_own_network(tmp_path):
+    train(tmp_path, "method=specialists", "analysis.states=4")
+    measures = json.loads((tmp_path / "analysis/measures.json").read_text())["tasks"]
+    first, second = (measures[task]["train"]["drift"] for task in ("starpilot", "bossfight"))
+    assert first[0] > 0.1 > first[1] == first[2]
+    assert second[0] == second[1] > 0.1 > second[2]
 
 
 def test_a_second_process_is_turned_away(tmp_path):
@@ -125,7 +216,9 @@ def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, 
     tasks = "tasks=[starpilot,bossfight,bigfish]"
     whole = train(tmp_path / "whole", tasks)
     train(tmp_path / "sweep/one", "method=finetune", "tasks=starpilot")
-    train(tmp_path / "sweep/two", f"continue_from={tmp_path / 'sweep/one'}")  # One task serves any method.
+    train(
+        tmp_path / "sweep/two", "method=fmal", "tasks=[starpilot,bossfight]", f"continue_from={tmp_path / 'sweep/one'}"
+    )  # One task serves any method.
     before = contents(tmp_path / "sweep")
     extended = train(tmp_path / "three", tasks, f"continue_from={tmp_path / 'sweep'}")
     assert contents(tmp_path / "sweep") == before
@@ -194,9 +287,9 @@ def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, teache
     unpack(f"format_{version}", tmp_path)
     stored = json.loads((tmp_path / "finished/results.json").read_text())
     assert Results.load(tmp_path / "finished").evaluations[-1].train == stored["final"]
-    main([f"config={tmp_path / 'finished/config.json'}", f"out={tmp_path / 'finished'}"])
+    main([f"out={tmp_path / 'finished'}"])
     assert "already finished" in capsys.readouterr().out
-    main([f"config={tmp_path / 'stopped/config.json'}", f"out={tmp_path / 'stopped'}"])
+    main([f"out={tmp_path / 'stopped'}"])
     assert "at step 1,536" in capsys.readouterr().err
     resumed = Results.load(tmp_path / "stopped")
     assert resumed.of_kind("after_task")[0].train == stored["returns"][0]
@@ -218,7 +311,7 @@ def test_a_run_killed_under_release_0_4_resumes_and_records_both_setups(tmp_path
         run = store.create_run(store.get_experiment_by_name("fmal").experiment_id, tags={"fmal.key": record["key"]})
         for key, value in old.items():
             store.log_param(run.info.run_id, f"setup.{key}", value)
-    main([f"config={out / 'config.json'}", f"out={out}"])
+    main([f"out={out}"])
     said, results = capsys.readouterr().err, Results.load(out)
     assert "at step 1,536" in said
     assert f"envpool {'1.2.5' if logged else 'unrecorded'} -> {results.setup['envpool']}" in said
@@ -232,7 +325,7 @@ def test_a_run_killed_under_release_0_4_resumes_and_records_both_setups(tmp_path
 def test_a_run_finished_under_release_0_4_extends_on_its_frames_and_reports(tmp_path, capsys, openai_engine):
     unpack("release_0_4", tmp_path)
     old, longer = tmp_path / "finished", tmp_path / "longer"
-    words = [f"config={old / 'config.json'}", "tasks=[starpilot,bossfight,bigfish]", "engine=openai"]
+    words = ["tasks=[starpilot,bossfight,bigfish]", "engine=openai"]
     main([*words, f"continue_from={old}", f"out={longer}"])
     setups = [(each["from_step"], each["engine"], each["python"][:4]) for each in Results.load(longer).setups]
     assert setups == [(0, "envpool", "3.11"), (2048, "openai", sys.version[:4])]

@@ -1,4 +1,4 @@
-"""Against a real `mlflow server` on loopback, behind a relay that the tests cut."""
+"""Against a real `mlflow server` with a password, on loopback, behind a relay that the tests cut."""
 
 import socket
 import subprocess
@@ -12,10 +12,15 @@ import pytest
 from mlflow import MlflowClient
 from quick import train
 
+from fmal_torchrl.cli import report
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.runs.job import Job
 from fmal_torchrl.tracking import mlflow_run, store
+from fmal_torchrl.tracking.credentials import public_part, without_secrets
 from fmal_torchrl.tracking.terminal import Progress
 
 ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
+PASSWORD = "hunter2-and-longer"
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 
@@ -24,15 +29,25 @@ pytestmark = pytest.mark.usefixtures("short_episodes")
 def server(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "mlflow", "server", f"--port={port}", "--workers=1"]
+    command = [sys.executable, "-m", "mlflow", "server", f"--port={port}", "--workers=1", "--app-name=basic-auth"]
+    folder = tmp_path_factory.mktemp("server")
+    settings = (
+        "default_permission=READ",
+        "database_uri=sqlite:///auth.db",
+        "admin_username=me",
+        f"admin_password={PASSWORD}",
+    )
+    (folder / "auth.ini").write_text("\n".join(["[mlflow]", *settings]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-        process = psutil.Popen(command, cwd=tmp_path_factory.mktemp("server"), stdout=subprocess.DEVNULL)
+        patch.setenv("MLFLOW_AUTH_CONFIG_PATH", str(folder / "auth.ini"))
+        patch.setenv("MLFLOW_FLASK_SERVER_SECRET_KEY", "only for this test")
+        process = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
             break
         time.sleep(0.2)
-    MlflowClient(f"http://127.0.0.1:{port}").search_experiments()
+    MlflowClient(f"http://me:{PASSWORD}@127.0.0.1:{port}").search_experiments()
     yield port
     for each in [*process.children(recursive=True), process]:
         each.kill()
@@ -43,7 +58,7 @@ class Relay:
 
     def __init__(self, port):
         self.up, self.hangs, self.listener = True, False, socket.create_server(("127.0.0.1", 0))
-        self.uri = f"http://me:hunter2@127.0.0.1:{self.listener.getsockname()[1]}"
+        self.uri = f"http://me:{PASSWORD}@127.0.0.1:{self.listener.getsockname()[1]}"
         threading.Thread(target=self.accept, args=[port], daemon=True).start()
 
     def accept(self, port):
@@ -76,7 +91,7 @@ def relay(server, monkeypatch):
 
 
 def logged(server, results):
-    client, run_id = MlflowClient(f"http://127.0.0.1:{server}"), results["mlflow_run_id"]
+    client, run_id = MlflowClient(f"http://me:{PASSWORD}@127.0.0.1:{server}"), results["mlflow_run_id"]
     run = client.get_run(run_id)
     assert "hunter2" not in str(run.to_dictionary())
     return run.info.status, [point.step for point in client.get_metric_history(run_id, "train/task")]
@@ -102,6 +117,30 @@ def test_what_the_server_missed_to_the_end_reaches_it_on_a_repeat(server, relay,
     assert logged(server, results) == ("FINISHED", [512, 1024, 1536, 2048])
 
 
+def test_a_failed_upload_leaves_the_run_unfinished_and_fails_it_in_a_sweep(server, relay, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MlflowClient, "log_artifact", lambda *_: 1 / 0)
+        results = train(tmp_path, *ONE_TASK)
+    job = Job(RunConfig(), {"out": str(tmp_path)})
+    assert (logged(server, results)[0], "MLflow did not receive" in job.failure(0)) == ("RUNNING", True)
+    train(tmp_path, *ONE_TASK)
+    assert (logged(server, results)[0], job.failure(0)) == ("FINISHED", "")
+
+
+def test_a_password_from_the_environment_serves_training_and_reports(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server}")
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "me")
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "a wrong one")
+    with pytest.raises(SystemExit, match="Cannot use MLflow.*401"):
+        train(tmp_path / "run", *ONE_TASK, "experiment=guarded")
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
+    train(tmp_path / "run", *ONE_TASK, "experiment=guarded")
+    report.main(["--experiment", "guarded", "--out", "report"])
+    assert f"To see it in MLflow: http://127.0.0.1:{server}/#/" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.iterdir()} == {"run", "report"}
+
+
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_server_that_is_down_at_the_start_stops_the_run(relay, tmp_path, monkeypatch, hangs):
     relay.up, relay.hangs = False, hangs
@@ -113,7 +152,15 @@ def test_a_server_that_is_down_at_the_start_stops_the_run(relay, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "uri", ["me:hunter2@localhost/db", "me:a/b%40hunter2#c@localhost", "localhost/db?password=hunter2"]
+    "uri",
+    [
+        "me:hunter2@localhost/db",
+        "me:a/b%40hunter2#c@localhost",
+        "localhost/db?password=hunter2",
+        "localhost?x=1&auth=hunter2",
+        "localhost/?hunter2",
+        "localhost/#hunter2",
+    ],
 )
 def test_no_form_of_password_is_shown(uri, monkeypatch):
     for scheme in ["nonsense://", *[""] * uri.startswith("me:")]:
@@ -121,3 +168,8 @@ def test_no_form_of_password_is_shown(uri, monkeypatch):
         with pytest.raises(store.TrackingError, match=f"at {scheme}localhost") as stopped:
             store.Store("fmal")
         assert "hunter2" not in str(stopped.value)
+
+
+def test_an_at_sign_in_a_token_shows_none_of_it():
+    uri = "https://host/?auth=me@hunter2"
+    assert "hunter2" not in public_part(uri) + without_secrets(f"No answer from {uri}, or from hunter2", uri)

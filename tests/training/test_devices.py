@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fmal_torchrl import DistillationLoss, FeatureAttentionLoss, FMALLoss, TaskMemory
-from fmal_torchrl.config import PPOConfig, RunConfig, from_dict
+from fmal_torchrl.config.schema import PPOConfig, RunConfig, from_dict
 from fmal_torchrl.models.networks import Agent
 from fmal_torchrl.training.optimizer import AgentOptimizer
 from fmal_torchrl.training.ppo import make_ppo_loss, optimise

@@ -6,7 +6,7 @@ import pytest
 import torch
 from quick import Updates, experiment, run
 
-from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.config.schema import PPOConfig
 from fmal_torchrl.models.networks import Agent
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.optimizer import AgentOptimizer

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from toys import scripted
 
 from fmal_torchrl import FeatureAttentionLoss, FMALLoss, TaskMemory
-from fmal_torchrl.config import PPOConfig
+from fmal_torchrl.config.schema import PPOConfig
 from fmal_torchrl.envs import ScaleReward, make_procgen
 from fmal_torchrl.models.networks import Agent
 from fmal_torchrl.training.ppo import backpropagate, make_ppo_loss, update

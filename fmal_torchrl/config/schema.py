@@ -12,6 +12,7 @@ from fmal_torchrl.objectives import ewc, feature_attention, feature_matching
 from fmal_torchrl.objectives.clear import DEFAULT_POLICY_CLONING
 
 EXACT_FRAME_BYTES = 3 * 64 * 64
+MOST_EPISODES, LARGEST_BATCH, LONGEST_SEQUENCE = 100_000, 65_536, 10_000
 
 
 def option(default: Any, meaning: str, *, low: float = 0, high: float = math.inf, choices: Any = ()) -> Any:
@@ -25,7 +26,7 @@ def option(default: Any, meaning: str, *, low: float = 0, high: float = math.inf
 @dataclass
 class PPOConfig:
     num_envs: int = option(64, "Games played side by side.", low=1, high=4096)
-    rollout_steps: int = option(256, "Steps of each game between updates.", low=1)
+    rollout_steps: int = option(256, "Steps of each game between updates.", low=1, high=LARGEST_BATCH)
     epochs: int = option(3, "Passes over each rollout.", low=1)
     minibatches: int = option(8, "Optimiser steps per pass.", low=1)
     lr: float = option(5e-4, "Adam's learning rate.", high=1)
@@ -46,8 +47,10 @@ class PPOConfig:
 @dataclass
 class MemoryConfig:
     budget: int = option(128_000_000, "Bytes that a method may keep of all tasks together, as in 50MB.", low=1)
-    episodes: int = option(512, "Least number of episodes that a task's states are drawn from.", low=1)
-    batch_size: int = option(64, "Stored states replayed per optimiser step and term.", low=1)
+    episodes: int = option(
+        512, "Least number of episodes that a task's states are drawn from.", low=1, high=MOST_EPISODES
+    )
+    batch_size: int = option(64, "Stored states replayed per optimiser step and term.", low=1, high=LARGEST_BATCH)
     frame_bytes: int = option(0, "Keep each frame as a lossy WebP of this size; 0 keeps it exact.", high=8192)
     selection: str = option("even", "Which states to keep; coverage thins a larger even draw.", choices=SELECTIONS)
 
@@ -80,7 +83,7 @@ class DERConfig:
 
 @dataclass
 class CLEARConfig:
-    unroll: int = option(20, "Transitions of a stored unroll.", low=1)
+    unroll: int = option(20, "Transitions of a stored unroll.", low=1, high=LARGEST_BATCH)
     replay_ratio: float = option(1.0, "Replayed transitions per new one in an optimiser step.", low=1e-6, high=16)
     policy_cloning: float = option(DEFAULT_POLICY_CLONING, "Weight of the KL divergence from the stored policy.")
     value_cloning: float = option(0.005, "Weight of the squared difference to the stored value.")
@@ -96,7 +99,7 @@ class EWCConfig:
 @dataclass
 class AdaptConfig:
     steps: int = option(2000, "Adam steps of logit matching.", low=1)
-    batch_size: int = option(256, "Stored states per step.", low=1)
+    batch_size: int = option(256, "Stored states per step.", low=1, high=LARGEST_BATCH)
     lr: float = option(1e-3, "First learning rate, which falls to zero along a cosine.", high=1)
 
 
@@ -105,16 +108,22 @@ class ConsolidateConfig:
     teacher_share: float = option(0.5, "Most of the budget that compressed old networks may take.", high=0.9)
     states: int = option(8192, "States of the last task, played for this step and not kept.", low=1, high=65_536)
     steps: int = option(2500, "AdamW steps.", low=1)
-    batch_size: int = option(24, "States of each task per step; a teacher adds twice as many collages.", low=1)
+    batch_size: int = option(
+        24, "States of each task per step; a teacher adds twice as many collages.", low=1, high=LARGEST_BATCH
+    )
     lr: float = option(3e-3, "First learning rate, which falls to zero along a cosine.", high=1)
     weight_decay: float = option(0.1, "AdamW's weight decay.")
 
 
 @dataclass
 class EvalConfig:
-    episodes: int = option(128, "Episodes per task and set of levels, before training and after a task.", low=2)
+    episodes: int = option(
+        128, "Episodes per task and set of levels, before training and after a task.", low=2, high=MOST_EPISODES
+    )
     every: int = option(1_000_000, "Steps between evaluations within a task; 0 for none.")
-    periodic_episodes: int = option(32, "Episodes per task and set of levels in those evaluations.", low=2)
+    periodic_episodes: int = option(
+        32, "Episodes per task and set of levels in those evaluations.", low=2, high=MOST_EPISODES
+    )
     greedy: bool = option(False, "Take the likeliest action instead of sampling one.")
 
 
@@ -139,7 +148,7 @@ class RunConfig:
     num_levels: int = option(200, "Levels of tasks that set none; 0 for all.")
     start_level: int = option(0, "First level of tasks that set none.")
     shift_levels: bool = option(False, "Start each task that sets no start_level where the one before ended.")
-    cycles: int = option(1, "Times to go through the sequence.", low=1, high=10_000)
+    cycles: int = option(1, "Times to go through the sequence.", low=1, high=LONGEST_SEQUENCE)
     steps_per_task: int = option(25_000_000, "Environment steps per task, rounded up to whole rollouts.", low=1)
     fresh_outputs: bool = option(True, "Redraw the policy and value layers when the game changes; not in the paper.")
     network: str = option("impala", "The CNN.", choices=("impala", "small"))
@@ -147,6 +156,7 @@ class RunConfig:
     continue_from: str = option("", "A finished run whose tasks begin this one's, or a folder of runs with one.")
     checkpoint_minutes: float = option(3.0, "The longest time between checkpoints.")
     experiment: str = option("fmal", "The MLflow experiment.")
+    name: str = option("", "The run's name in MLflow; by default its seed, method and preset.")
     parent_run: str = option("", "The ID of an MLflow run to nest this one under; a sweep sets it.")
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = option(
@@ -179,6 +189,8 @@ class RunConfig:
         """Refuse impossible values, and bring words to lower case."""
         check_options(self)
         checked_frame_bytes("memory.frame_bytes", self.memory.frame_bytes)
+        if self.cycles * len(self.tasks) > LONGEST_SEQUENCE:
+            raise ValueError(f"cycles x tasks must be at most {LONGEST_SEQUENCE}, not {self.cycles * len(self.tasks)}.")
         if 2 * self.ppo.minibatches > self.ppo.rollout_size:
             raise ValueError(
                 f"ppo.minibatches must be at most {self.ppo.rollout_size // 2}, half of ppo.num_envs x "
@@ -201,7 +213,7 @@ class SlurmConfig:
     cpus: int = option(4, "CPUs per run.", low=1)
     gpus: int = option(0, "GPUs per run.", high=1)
     memory_gb: int = option(16, "RAM per run.", low=1)
-    flags: str = option("", "More flags for sbatch, as in '--account=lab --qos=long'.")
+    flags: str = option("", "More flags for sbatch, as in '-A lab --qos=long'.")
 
 
 @dataclass

@@ -1,0 +1,141 @@
+"""From ``key=value`` words, as people type them, to checked configurations."""
+
+import copy
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from fmal_torchrl.checks import choice, parse_count
+from fmal_torchrl.config.file import PLACES, read_config_file
+from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS
+from fmal_torchrl.config.schema import LaunchConfig, RunConfig, check_options, from_dict, options
+from fmal_torchrl.config.syntax import parse_values, unquoted, written
+from fmal_torchrl.methods.names import find_parts, name_of
+from fmal_torchrl.training.tasks import plan_sequence
+
+MOST_RUNS = 1000  # Slurm's usual limit for an array.
+_RUN_OPTIONS = [key for key, _, _ in options(RunConfig())]
+_LAUNCH_OPTIONS = [key for key, _, _ in options(LaunchConfig())]
+_NEVER_SWEPT = (*PLACES, "experiment", "device")
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def read_words(words: Sequence[str]) -> dict[str, str]:
+    """The text of each option that is given, on the command line or in its ``config`` file."""
+    typed = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise ValueError(f"Cannot read {word!r}. Write options as key=value, and quote a list with spaces.")
+        typed[_option_name(key)] = text.strip()
+    from_file = read_config_file(Path(unquoted(typed.pop("config")))) if "config" in typed else {}
+    if "config" in map(_option_name, from_file):
+        raise ValueError("A config file cannot name another with `config`.")
+    return {_option_name(key): text.strip() for key, text in from_file.items()} | typed
+
+
+def build_config(given: Mapping[str, str], stored: RunConfig | None = None) -> RunConfig:
+    """The options that are not ``given`` come from ``stored``, or without it from the preset."""
+    if launching := [key for key in given if key in _LAUNCH_OPTIONS]:
+        raise ValueError(f"{launching[0]} is an option of sweeps. Add -m, even for one run.")
+    preset = choice("preset", given.get("preset", DEFAULT_PRESET), PRESETS)
+    config = copy.deepcopy(stored or from_dict(RunConfig, PRESETS[preset][1]))
+    _assign(config, given)
+    config.preset = stored.preset if stored and "preset" not in given else preset
+    config.method = name_of(find_parts(config.method))
+    custom = _custom_defaults(config.method)
+    custom |= {key: value for name, value in config.custom.items() if (key := f"custom.{name}") in custom}
+    for key in (key for key in given if key.startswith("custom.")):
+        if not custom:
+            raise ValueError(f"{key} is not an option of method={config.method}.")
+        custom[key] = _typed(key, type(_custom_defaults(config.method)[choice("option", key, custom)]), given[key])
+    config.custom = {key.removeprefix("custom."): value for key, value in custom.items()}
+    config.check()
+    plan_sequence(config)
+    return config
+
+
+def expand_sweep(given: Mapping[str, str]) -> tuple[list[dict[str, str]], LaunchConfig]:
+    """Each combination of the values given with commas or as ``range(a,b)``, seed by seed."""
+    _assign(launch := LaunchConfig(), given)
+    check_options(launch)
+    keys = sorted((key for key in given if key not in _LAUNCH_OPTIONS), key=lambda key: key != "seed")
+    choices = {key: _swept_values(key, given[key]) for key in keys}
+    if (count := math.prod(map(len, choices.values()))) > MOST_RUNS:
+        raise ValueError(f"A sweep can have {MOST_RUNS} runs, and this has at least {count}. Split it.")
+    runs = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    # A custom option goes only to the methods that have it, as long as one does.
+    own = [_custom_defaults(run.get("method", RunConfig.method)) for run in runs]
+    known = {key for defaults in own for key in defaults}
+    runs = [{k: v for k, v in run.items() if k in mine or k not in known} for run, mine in zip(runs, own, strict=True)]
+    return runs, launch
+
+
+def _option_name(key: str) -> str:
+    key = key.strip().lstrip("+-")
+    if key.lower().startswith("custom."):
+        return key.lower()
+    return choice("option", key, [*_RUN_OPTIONS, *_LAUNCH_OPTIONS, "config"], listed="See fmal-train --help.")
+
+
+def _swept_values(key: str, text: str) -> list[str]:
+    if key in _NEVER_SWEPT:
+        return [text]
+    if key == "tasks":
+        sequences = _task_values(text)
+        if len(sequences) > 1 and not all(isinstance(each, list) for each in sequences):
+            raise ValueError("In a sweep, write one sequence as 'tasks=[a,b]' and several as 'tasks=[a,b],[b,a]'.")
+        return [written(each) for each in sequences] or [text]
+    if not (match := re.fullmatch(r"range\((.*)\)", text, re.IGNORECASE)):
+        return [value.strip() for value in text.strip("[]").split(",")]
+    try:
+        bounds = [Decimal(bound) for bound in match[1].split(",")]
+        start, stop, step = [Decimal(0)] * (len(bounds) == 1) + bounds + [Decimal(1)] * (len(bounds) < 3)
+        count = min(math.ceil((stop - start) / step), MOST_RUNS + 1)
+    except ArithmeticError, ValueError:
+        raise ValueError(f"Cannot read {key}={text}. Write range(start,stop) or range(start,stop,step).") from None
+    if count < 1:
+        raise ValueError(f"{key}={text} has no values.")
+    return [str(start + index * step) for index in range(count)]
+
+
+def _custom_defaults(method: str) -> dict[str, Any]:
+    return {f"custom.{name}": value for part in find_parts(method).values() for name, value in part.options.items()}
+
+
+def _assign(config: Any, given: Mapping[str, str]) -> None:
+    for key, spec, owner in options(config):
+        if key in given:
+            setattr(owner, spec.name, _typed(key, spec.type, given[key]))
+
+
+def _typed(key: str, kind: Any, text: str) -> Any:
+    if kind is str:
+        return unquoted(text)
+    if kind is bool:
+        return choice(f"value of {key}", text, _YES + _NO) in _YES
+    if kind is int:
+        return parse_count(key, text, of_bytes=key == "memory.budget")
+    if kind is float:
+        try:
+            return float(text)
+        except ValueError:
+            raise ValueError(f"{key} must be one number, such as 0.01 or 5e-4, not {text!r}.") from None
+    values = _task_values(text)
+    if len(values) > 1 and any(isinstance(each, list) for each in values):
+        raise ValueError(f"{key}={text} is several sequences. Add -m for a sweep.")
+    return values[0] if values and isinstance(values[0], list) else values
+
+
+def _task_values(text: str) -> list[Any]:
+    try:
+        return parse_values(text)
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot read tasks={text[:200]}: {error}. A list of tasks looks like "
+            "'tasks=[starpilot,{game:coinrun,num_levels:50}]'."
+        ) from None
