@@ -25,7 +25,7 @@ test: install
 	.venv/bin/python -m pip install -qq $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
-.venv/.installed-openai: fmal_torchrl/envs/openai_package.py | .venv/.installed
+.venv/.installed-openai: fmal_torchrl/envs/procgen/openai_package.py | .venv/.installed
 	.venv/bin/fmal-install-openai
 	@touch $@
 

@@ -13,8 +13,8 @@ import torch
 from fmal_torchrl import episode_returns, load_policy
 from fmal_torchrl.cli.train import main as train
 from fmal_torchrl.envs import make_procgen
-from fmal_torchrl.training.games import level_sets
-from fmal_torchrl.training.results import Results
+from fmal_torchrl.envs.tasks import level_sets
+from fmal_torchrl.results.results import Results
 
 EPISODES = 2048
 RUNS = {

@@ -1,4 +1,4 @@
-"""The CUDA tests, then the speed of the GPU path. It needs neither Hydra nor MLflow.
+"""The CUDA tests, then the speed of the GPU path. It does not need MLflow.
 
 python benchmarks/gpu_check.py [--cleanrl 'python path/to/ppo_procgen.py'] [--results FOLDER]
 """
@@ -11,9 +11,11 @@ from pathlib import Path
 
 from speed_of_commands import time_cleanrl
 
-from fmal_torchrl.config.schema import RunConfig, from_dict
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.core.options import from_dict
+from fmal_torchrl.training.experiment import assemble
 from fmal_torchrl.training.hardware import Hardware
-from fmal_torchrl.training.sequence import Experiment
+from fmal_torchrl.training.sequence import learn_sequence
 
 HERE = Path(__file__).parent
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -37,9 +39,9 @@ failures = sum(subprocess.run([sys.executable, *words]).returncode != 0 for word
 
 with tempfile.TemporaryDirectory() as out:
     options = {"method": "finetune", "tasks": ["starpilot"], "num_levels": 0, "steps_per_task": args.steps, "out": out}
-    experiment = Experiment(from_dict(RunConfig, options | {"device": "cuda", "eval": {"episodes": 2}}))
-    experiment.run()
-print(f"preset=paper: {experiment.results.steps_per_second:,.0f} steps/s")
+    experiment = assemble(from_dict(RunConfig, options | {"device": "cuda", "eval": {"episodes": 2}}))
+    learn_sequence(experiment)
+print(f"preset=paper: {experiment.state.results.steps_per_second:,.0f} steps/s")
 if args.cleanrl:
     print(f"CleanRL: {time_cleanrl(args.cleanrl, args.steps, 'cuda')[0]:,.0f} steps/s")
 sys.exit(failures)

@@ -12,11 +12,9 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from torchrl.envs import StepCounter
 
-from fmal_torchrl.cli.train import main as train
-from fmal_torchrl.training.games import Games
-from fmal_torchrl.training.sequence import Experiment
+from fmal_torchrl import recipe
+from fmal_torchrl.config.reading import read_words
 
 TASKS = 30
 # One game on 30 ranges of levels, so that each task costs the same to play.
@@ -24,7 +22,8 @@ OPTIONS = [
     "preset=demo",
     f"tasks=[{','.join(['starpilot'] * TASKS)}]",
     *["shift_levels=true", "steps_per_task=4096", "eval.every=0", "eval.episodes=2", "adapt.steps=10", "threads=1"],
-    *["memory.budget=20MB", "memory.episodes=32", "analysis.states=0", "analysis.clip_steps=0"],
+    *["memory.budget=20MB", "memory.episodes=128", "analysis.states=0", "analysis.clip_steps=0"],
+    "episode_limit=3",  # Each of 2,850 evaluations still opens and closes its games.
 ]
 
 
@@ -40,27 +39,27 @@ def bytes_in_use() -> int:
     return values[4] + values[7]  # hblkhd and uordblks
 
 
+class Measuring(recipe.Callback):
+    def __init__(self) -> None:
+        self.rows: list[dict[str, float]] = []
+        self._process, self._seconds = psutil.Process(), 0.0
+
+    def on_update(self, step: int, metrics: dict[str, float]) -> None:
+        self._seconds = step / metrics["steps_per_second"]
+
+    def on_delivery(self, step: int, policy: object) -> None:
+        row = {"resident_mb": self._process.memory_info().rss // 10**6, "in_use_mb": bytes_in_use() // 10**6}
+        row |= {"files": self._process.num_fds(), "threads": self._process.num_threads()}
+        self.rows.append(row | {"seconds": round(self._seconds - sum(each["seconds"] for each in self.rows), 3)})
+
+
 def main() -> None:
-    process, rows, remember = psutil.Process(), [], Experiment._remember
-    destination = Path(__file__).resolve().parent / "results/long_sequence.json"
-
-    def measuring(experiment: Experiment, stage: int, name: str) -> None:
-        remember(experiment, stage, name)
-        seconds = experiment.results.seconds["training"] - sum(row["seconds"] for row in rows)
-        counts = {"resident_mb": process.memory_info().rss // 10**6, "in_use_mb": bytes_in_use() // 10**6}
-        counts["files"] = process.num_fds()
-        rows.append(counts | {"threads": process.num_threads(), "seconds": round(seconds, 3)})
-
-    Experiment._remember = measuring
-    # The run evaluates 1,920 times. Each still opens and closes its games, but plays only three steps.
-    make = Games.make_for_episodes
-    Games.make_for_episodes = lambda games, task, purpose, episodes: make(
-        games, task, purpose, episodes
-    ).append_transform(StepCounter(3 if purpose[0] == "evaluate" else 50))
+    destination, measuring = Path(__file__).resolve().parent / "results/long_sequence.json", Measuring()
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        train([*OPTIONS, *sys.argv[1:]])
+        recipe.train(**read_words([*OPTIONS, *sys.argv[1:]]), callbacks=[measuring])
+    rows = measuring.rows
     destination.write_text(json.dumps({key: [row[key] for row in rows] for key in rows[0]}) + "\n")
     # The first task replays nothing.
     for first, last in ((2, 10), (11, 20), (21, 30)):

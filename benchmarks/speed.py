@@ -46,7 +46,7 @@ def main() -> None:
     folder = args.results / args.device
     setup = Setup(args.device, args.repeats, args.rollouts, args.cleanrl, folder)
     folder.mkdir(parents=True, exist_ok=True)
-    print("| Work | Median (range) | Compared with | Median (range) | Ratio | Target |", "|---" * 6 + "|", sep="\n")
+    print("| Work | Median (range) | Compared with | Median (range) | Ratio |", "|---" * 5 + "|", sep="\n")
     for part in PARTS:
         path = folder / f"{part}.json"
         if part in args.parts:

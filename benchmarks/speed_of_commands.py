@@ -14,11 +14,13 @@ import torch
 from timing import Comparison, Setup, alternate, milliseconds, run
 from torch.utils.flop_counter import FlopCounterMode
 
-from fmal_torchrl.config.schema import PPOConfig, RunConfig
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.sections import PPOConfig
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.models.agent import Agent
+from fmal_torchrl.results.results import Results
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.hardware import Hardware
-from fmal_torchrl.training.results import Results
 
 _TUNED_ALLOCATOR = f"env MALLOC_MMAP_THRESHOLD_={1 << 32} MALLOC_TRIM_THRESHOLD_={1 << 33}"
 _LITTLE_BUT_TRAINING = (
@@ -48,12 +50,12 @@ def cleanrl(setup: Setup) -> Iterator[Comparison]:
     runs = alternate(works, setup.repeats)
     rates, peaks = ({name: [each[index] for each in runs[name]] for name in runs} for index in (0, 1))
     best = "bf16" if "bf16" in runs else "float32"
-    for name, target in {"bf16": "5" if setup.device == "cuda" else "4", "float32": "2"}.items():
+    for name in ("bf16", "float32"):
         if name in runs:
-            yield Comparison(f"`paper`, {name}", rates[name], "CleanRL", rates["CleanRL"], "steps/s", f"≥ {target}")
+            yield Comparison(f"`paper`, {name}", rates[name], "CleanRL", rates["CleanRL"], "steps/s")
             yield Comparison(f"`paper`, {name}", rates[name], "CleanRL, tuned allocator", rates["tuned"], "steps/s")
     yield Comparison(f"`paper`, {best}", rates[best], "Matrix-multiply limit", step_limits(hardware), "steps/s")
-    yield Comparison("Peak RAM of that training", peaks[best], "CleanRL", peaks["CleanRL"], "GB", "≤ 0.33")
+    yield Comparison("Peak RAM of that training", peaks[best], "CleanRL", peaks["CleanRL"], "GB")
 
 
 def time_cleanrl(script: str, steps: int, device: str) -> tuple[float, float]:
@@ -64,7 +66,7 @@ def time_cleanrl(script: str, steps: int, device: str) -> tuple[float, float]:
 
 def step_limits(hardware: Hardware) -> list[float]:
     """Steps per second if a step's arithmetic ran at the rate of a large matrix product."""
-    agent, frame = Agent("impala"), torch.zeros(1, 3, 64, 64, dtype=torch.uint8)
+    agent, frame = Agent("impala", SPACES), torch.zeros(1, 3, 64, 64, dtype=torch.uint8)
     with FlopCounterMode(display=False) as counter:
         agent.value(frame)
         for _ in range(PPOConfig().epochs):
@@ -85,7 +87,7 @@ def phases(setup: Setup) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as folder:
         whole = seconds_to_train(f"preset=demo device={setup.device} out=run", folder)
         seconds = Results.load(Path(folder, "run")).seconds
-    yield Comparison("`demo`, all but training", [whole - seconds["training"]], "The whole run", [whole], "s", "≤ 0.2")
+    yield Comparison("`demo`, all but training", [whole - seconds["training"]], "The whole run", [whole], "s")
     for phase in ("evaluation", "adaptation", "recording", "checkpoints"):
         yield Comparison(f"Of that, {phase}", [seconds[phase]], "The whole run", [whole], "s")
 
@@ -105,7 +107,7 @@ def paper_phases(setup: Setup) -> Iterator[Comparison]:
     rest += periodic * results.seconds["evaluation"] * config.eval.periodic_episodes / episodes
     rest += checkpoint * (periodic + training / 60 / config.checkpoint_minutes)
     hours = [rest / 3600], "The whole run", [(rest + training) / 3600]
-    yield Comparison("`paper`, all but training (projected)", *hours, "h", "≤ 0.1")
+    yield Comparison("`paper`, all but training (projected)", *hours, "h")
 
 
 def startup(setup: Setup) -> Iterator[Comparison]:
@@ -115,7 +117,7 @@ def startup(setup: Setup) -> Iterator[Comparison]:
         "`import torchrl`": partial(run, command("python", "-c 'import torchrl'")),
     }
     *ours, (peer, peer_times) = milliseconds(works, setup.repeats).items()
-    return (Comparison(name, times, peer, peer_times, "ms", "≤ 1.3") for name, times in ours)
+    return (Comparison(name, times, peer, peer_times, "ms") for name, times in ours)
 
 
 def report(setup: Setup) -> Iterator[Comparison]:
@@ -134,9 +136,9 @@ def report(setup: Setup) -> Iterator[Comparison]:
                 path.write_text(json.dumps(results | {"config": results["config"] | {"seed": index // 5}}))
         works = {str(n): partial(run, command("fmal-report", f"{n} --out report --no-mlflow"), folder) for n in counts}
         times = milliseconds(works, setup.repeats, warm_up=False)
-    yield Comparison("`fmal-report`, 200 runs", times["200"], "20 runs", times["20"], "ms", "≤ 10")
+    yield Comparison("`fmal-report`, 200 runs", times["200"], "20 runs", times["20"], "ms")
     late, early = (
         [(more - fewer) / (high - low) for more, fewer in zip(times[str(high)], times[str(low)], strict=True)]
         for low, high in ((20, 200), (5, 20))
     )
-    yield Comparison("A further run, from 20 to 200", late, "From 5 to 20", early, "ms", "≤ 1")
+    yield Comparison("A further run, from 20 to 200", late, "From 5 to 20", early, "ms")

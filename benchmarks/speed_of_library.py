@@ -17,12 +17,12 @@ from timing import Comparison, Setup, milliseconds
 from torchrl.objectives import LossModule
 
 from fmal_torchrl import FeatureAttentionLoss, FMALLoss, TaskMemory, adapt_policy
-from fmal_torchrl.config.schema import MemoryConfig, PPOConfig
+from fmal_torchrl.config.sections import MemoryConfig, PPOConfig
+from fmal_torchrl.core.modules import fixed_weights
 from fmal_torchrl.envs import ScaleReward, make_procgen
-from fmal_torchrl.envs.engines import find_engine
-from fmal_torchrl.envs.games import Task
-from fmal_torchrl.episodes import fixed_weights
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.envs.procgen.task import ProcgenTask
+from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.hardware import Hardware
 from fmal_torchrl.training.optimizer import AgentOptimizer
 from fmal_torchrl.training.ppo import make_ppo_loss, optimise
@@ -39,9 +39,9 @@ def rollouts_of(agent: Agent, hardware: Hardware, config: PPOConfig) -> Iterator
 def optimiser_steps(hardware: Hardware, network: str, samples: int) -> dict[str, Callable[[], object]]:
     """One step of the recipe on a minibatch of real frames, with PPO and with FMAL."""
     config = PPOConfig(rollout_steps=samples // 64, epochs=1, minibatches=1, lr=1e-5)
-    agent, memory = hardware.fastest(Agent(network, hardware.precision)), TaskMemory(samples)
+    agent, memory = hardware.fastest(Agent(network, SPACES, hardware.precision)), TaskMemory(samples)
     minibatch = next(rollouts_of(agent, hardware, config))
-    memory.add_task(Agent(network).actor(), minibatch, "old")
+    memory.add_task(Agent(network, SPACES).actor(), minibatch, "old")
     ppo = make_ppo_loss(agent, config)
     ppo, fmal = hardware.compiled(ppo, FMALLoss(ppo, FeatureAttentionLoss(agent.actor()), memory, batch_size=REPLAYED))
     rest = (AgentOptimizer(agent, config), minibatch, config, hardware.chunk_size(network))
@@ -51,12 +51,11 @@ def optimiser_steps(hardware: Hardware, network: str, samples: int) -> dict[str,
 def overhead(name: str, times: dict[str, list[float]], samples: int) -> Iterator[Comparison]:
     """A replayed state's cost is the difference of two neighbouring steps, so its range is wide."""
     ppo, fmal = np.array(times["PPO"]), np.array(times["FMAL"])
-    target = "≤ 1.1" if samples == 2048 else ""
-    yield Comparison(f"FMAL step, {name}, {samples:,} samples", times["FMAL"], "PPO step", times["PPO"], "ms", target)
-    if not target:  # In a small step, the optimiser's fixed cost would pass for the samples'.
+    yield Comparison(f"FMAL step, {name}, {samples:,} samples", times["FMAL"], "PPO step", times["PPO"], "ms")
+    if samples < 2048:  # In a small step, the optimiser's fixed cost would pass for the samples'.
         return
     replayed, sample = ((1000 * each).round(1).tolist() for each in ((fmal - ppo) / REPLAYED, ppo / samples))
-    yield Comparison("A replayed state in it", replayed, "A PPO sample", sample, "µs", "≤ 1.15")
+    yield Comparison("A replayed state in it", replayed, "A PPO sample", sample, "µs")
 
 
 def update(setup: Setup) -> Iterator[Comparison]:
@@ -100,28 +99,28 @@ def composed(setup: Setup) -> Iterator[Comparison]:
 
 def collection(setup: Setup) -> Iterator[Comparison]:
     hardware = Hardware.choose(setup.device)
-    for network, target in (("impala", "≤ 1.1"), ("small", "≤ 1.2")):
-        agent = hardware.fastest(Agent(network, hardware.precision))
+    for network in ("impala", "small"):
+        agent = hardware.fastest(Agent(network, SPACES, hardware.precision))
         for games in (64, 256):
             config = PPOConfig(num_envs=games, rollout_steps=64)
             loops = {"ours": rollouts_of(agent, hardware, config), "bare": bare_rollouts(agent, hardware, config)}
             times = milliseconds({name: partial(next, loop) for name, loop in loops.items()}, 2 * setup.repeats)
             work = f"Collecting 64 steps of {games} games, `{network}`"
-            yield Comparison(work, times["ours"], "A bare loop", times["bare"], "ms", target)
+            yield Comparison(work, times["ours"], "A bare loop", times["bare"], "ms")
 
 
 def bare_rollouts(agent: Agent, hardware: Hardware, config: PPOConfig) -> Iterator[None]:
     """The engine and the network, with sampled actions and resets. It stores nothing."""
     games = np.arange(config.num_envs)
-    engine = find_engine(None)(Task(GAME), games.tolist(), torch.get_num_threads())
+    engine = ProcgenTask(GAME).open(games.tolist(), None, True)
     frames, _ = engine.reset(games)
     while True:
         with fixed_weights(hardware.device):
             for _ in range(config.rollout_steps):
-                hidden = agent.hidden(agent.cnn(torch.from_numpy(frames).to(hardware.device).permute(0, 3, 1, 2)))
+                hidden = agent.hidden(agent.cnn(torch.from_numpy(frames).to(hardware.device)))
                 agent.value_output(hidden)
                 actions = agent.policy_output(hidden).softmax(1).multinomial(1)[:, 0]
-                frames, _, ended = engine.step(games, actions.cpu().numpy())
+                frames, _, ended, *_ = engine.step(games, actions.cpu().numpy())
                 if ended.any():
                     frames[ended], _ = engine.reset(games[ended])
         yield
@@ -130,7 +129,7 @@ def bare_rollouts(agent: Agent, hardware: Hardware, config: PPOConfig) -> Iterat
 def memory(setup: Setup) -> Iterator[Comparison]:
     """One task of the default size and of ten times that, from ten times the episodes."""
     hardware = Hardware.choose(setup.device)
-    actor = Agent("small", hardware.precision).to(hardware.device).actor()
+    actor = Agent("small", SPACES, hardware.precision).to(hardware.device).actor()
     env = make_procgen(GAME, num_envs=64, device=hardware.device)
     memories = {"large": TaskMemory(10 * TaskMemory().per_task), "default": TaskMemory()}
     with tempfile.TemporaryDirectory() as folder:
@@ -143,5 +142,4 @@ def memory(setup: Setup) -> Iterator[Comparison]:
         }
         for name, work in works.items():
             times = milliseconds({size: partial(work, each) for size, each in memories.items()}, setup.repeats)
-            target = "1" if name.startswith("Sampling") else "≤ 10"
-            yield Comparison(f"{name}, 20,480 states", times["large"], "2,048 states", times["default"], "ms", target)
+            yield Comparison(f"{name}, 20,480 states", times["large"], "2,048 states", times["default"], "ms")

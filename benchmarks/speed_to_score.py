@@ -12,7 +12,7 @@ from pathlib import Path
 from speed_of_commands import command, time_cleanrl
 from timing import Comparison, Setup
 
-from fmal_torchrl.config.schema import PPOConfig
+from fmal_torchrl.config.sections import PPOConfig
 from fmal_torchrl.tracking.journal import read_journal
 
 # OpenAI's PPO has about these returns after 1M steps, on a curve that averages five of its rollouts.
@@ -32,7 +32,7 @@ def score(setup: Setup) -> Iterator[Comparison]:
             ours[game].append(round(curve[-1]["seconds"] / 60, 2) if reached(curve, goal) else float("inf"))
     for game, goal in GOALS.items():
         work = f"`fast`, to a return of {goal} on {game}"
-        yield Comparison(work, ours[game], "CleanRL, 1M steps", peer, "min", "≤ 0.125")
+        yield Comparison(work, ours[game], "CleanRL, 1M steps", peer, "min")
 
 
 def train_until(goal: float, words: str) -> list[dict[str, float]]:

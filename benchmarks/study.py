@@ -1,36 +1,41 @@
-"""The study of docs/study.md. A run whose results are stored is skipped, and one that was stopped resumes.
+"""The study of docs/results.md. A run whose results are stored is skipped, and one that was stopped resumes.
 
 python benchmarks/study.py [--parts PART ...] [--jobs N] [--results FOLDER]
 """
 
 import argparse
-import os
+import json
 import re
-import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from demo_study import RESULTS, keep_result
 from study_plan import PARTS, Run
 
 from fmal_torchrl.config.reading import build_config, read_words
-from fmal_torchrl.config.schema import RunConfig, from_dict
+from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
+from fmal_torchrl.config.sections import LaunchConfig
+from fmal_torchrl.config.syntax import written
+from fmal_torchrl.core.options import flatten, from_dict, is_among
+from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import differences
-from fmal_torchrl.training.results import Results
+from fmal_torchrl.runs.job import Job
+from fmal_torchrl.runs.local import run_locally
 
+RESULTS = Path(__file__).parent / "results"
 UNWATCHED = "threads=1 eval.every=0 analysis.states=0 analysis.clip_steps=0 experiment=study"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default all")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, with one thread each")
+    parser.add_argument("--jobs", type=int, default=0, help="runs at a time, with one thread each")
     parser.add_argument("--results", type=Path, default=RESULTS / "study", help="use a new name to rerun everything")
     args = parser.parse_args()
     wanted = [run for part in args.parts for run in PARTS[part]() if not is_stored(run, args.results)]
-    carry_out(wanted, args.results, max(args.jobs, 1))
+    carry_out(wanted, args.results, args.jobs)
+    if unfinished := [run for run in wanted if not stored(run, args.results).exists()]:
+        sys.exit(f"{len(unfinished)} runs did not finish. Repeat the command to retry them.")
 
 
 def stored(run: Run, results: Path) -> Path:
@@ -40,13 +45,13 @@ def stored(run: Run, results: Path) -> Path:
 def is_stored(run: Run, results: Path) -> bool:
     if not (path := stored(run, results)).exists():
         return False
-    if changed := differences(from_dict(RunConfig, Results.load(path).config), build_config(read_words(options(run)))):
+    if changed := differences(from_dict(RunConfig, Results.load(path).config), build_config(options(run))):
         sys.exit(f"{path} was run with other options: {', '.join(changed)}. Name a new folder with --results.")
     return True
 
 
-def options(run: Run) -> list[str]:
-    return f"{run.protocol} seed={run.seed} method={run.method} {UNWATCHED}".split()
+def options(run: Run) -> dict[str, str]:
+    return read_words(f"{run.protocol} seed={run.seed} method={run.method} {UNWATCHED}".split())
 
 
 def folder(run: Run, results: Path) -> Path:
@@ -54,43 +59,33 @@ def folder(run: Run, results: Path) -> Path:
     return Path("runs", results.resolve().name, part, run.name)
 
 
-def with_sources(run: Run) -> list[Run]:
-    return [*with_sources(run.source), run] if run.source else [run]
+def job(run: Run, results: Path) -> Job:
+    config = build_config(options(run))
+    # A run that continues another would otherwise inherit the options of its source's method.
+    defaults = {key: written(value) for key, value in flatten(config).items() if is_among(key, METHOD_SECTIONS)}
+    source = {"continue_from": str(folder(run.source, results))} if run.source else {}
+    return Job(
+        config, defaults | {"tasks": written(config.tasks)} | options(run) | source | {"out": str(folder(run, results))}
+    )
 
 
 def carry_out(wanted: Sequence[Run], results: Path, jobs: int) -> None:
-    waiting = list(dict.fromkeys(each for run in wanted for each in with_sources(run)))
-    finished = {run for run in waiting if run not in wanted and (folder(run, results) / "results.json").exists()}
-    waiting = [run for run in waiting if run not in finished]
-    running: dict[Run, subprocess.Popen[bytes]] = {}
-    try:
-        while (ready := [run for run in waiting if run.source is None or run.source in finished]) or running:
-            for run in ready[: jobs - len(running)]:
-                waiting.remove(run)
-                running[run] = start(run, results)
-            time.sleep(0.2)
-            for run in [run for run, process in running.items() if process.poll() is not None]:
-                if running.pop(run).returncode:
-                    print(f"{run.name} failed: see {folder(run, results)}.log", flush=True)
-                    continue
-                if run in wanted:
-                    keep_result(folder(run, results) / "results.json", stored(run, results))
-                finished.add(run)
-                print(f"{time.strftime('%X')} finished {folder(run, results)}; {len(waiting)} are waiting", flush=True)
-    finally:
-        for process in running.values():
-            process.terminate()
-    if unfinished := [run for run in wanted if run not in finished]:
-        sys.exit(f"{len(unfinished)} runs did not finish. Repeat the command to retry them.")
+    """First the runs that these continue, with the launcher of a sweep."""
+    if sources := list(dict.fromkeys(run.source for run in wanted if run.source)):
+        carry_out(sources, results, jobs)
+    waiting = [job(run, results) for run in wanted if not (folder(run, results) / "results.json").exists()]
+    for ended, failure in run_locally(waiting, LaunchConfig(jobs=jobs)) if waiting else ():
+        print(ended.out, f"FAILED: {failure}" if failure else "finished", flush=True)
+    for run in (run for run in wanted if run.part and not stored(run, results).exists()):
+        if (path := folder(run, results) / "results.json").exists():
+            keep_result(path, stored(run, results))
 
 
-def start(run: Run, results: Path) -> subprocess.Popen[bytes]:
-    words = [*options(run), f"out={folder(run, results)}"]
-    words += [f"continue_from={folder(run.source, results)}"] if run.source else []
-    folder(run, results).parent.mkdir(parents=True, exist_ok=True)
-    with Path(f"{folder(run, results)}.log").open("ab") as log:
-        command = [sys.executable, "-m", "fmal_torchrl.cli.train", *words]
-        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "1"})
+def keep_result(source: Path, copy: Path) -> None:
+    results = json.loads(source.read_text())
+    results["config"] |= {"out": "", "continue_from": "", "parent_run": ""}
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_text(json.dumps(results | {"mlflow_run_id": ""}, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The runs of the study in docs/study.md, and the training that they share."""
+"""The runs of the study in docs/results.md, and the training that they share."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

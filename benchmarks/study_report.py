@@ -1,4 +1,4 @@
-"""Print the tables of docs/study.md from the stored results, and draw its figures.
+"""Print every table of the study from the stored results, and draw its figures.
 
 python benchmarks/study_report.py [--results FOLDER] [--figures FOLDER]
 """
@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
-from demo_study import RESULTS
 from matplotlib.ticker import EngFormatter, NullLocator
-from scipy import stats
+from study import RESULTS
 from study_plan import BEST_BASELINE, BUDGET_SEEDS, EWC_BUDGET, FM_WITH_EQUAL_STATES, LM, PARTS, TRIALS, Run
 
 from fmal_torchrl.analysis.style import drawing, method_styles
+from fmal_torchrl.report.differences import paired
 from fmal_torchrl.report.figures import save_scores
 from fmal_torchrl.report.scores import METRICS, score, specialist_gain
 from fmal_torchrl.report.selection import Found, Row, make_rows
@@ -89,7 +89,7 @@ class Scores:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, default=RESULTS / "study")
-    parser.add_argument("--figures", type=Path, default=Path(__file__).parents[1] / "docs")
+    parser.add_argument("--figures", type=Path, default=Path("report"))
     args = parser.parse_args()
 
     def scores(*parts: str) -> Scores:
@@ -113,8 +113,6 @@ def main() -> None:
     ranked = methods.ranked()
     save_scores([methods.rows[label] for label in ranked], methods.columns(ranked, COLUMNS[:3]), args.figures / "study")
     save_budgets(curves, seeds, args.figures / "budgets")
-    for name in ("study", "budgets"):
-        (args.figures / f"{name}.pdf").unlink()
 
 
 def tuning_table(scores: Scores) -> Table:
@@ -133,10 +131,8 @@ def differences_table(scores: Scores) -> Table:
     """Two methods of a seed share its first task and its evaluation levels, so they are compared seed by seed."""
     rows = []
     for pair in (pair for pair in COMPARISONS if scores.rows.keys() >= set(pair)):
-        first, second = map(scores.of, pair)
-        gaps = np.array([first[seed] - second[seed] for seed in first.keys() & second.keys()])
-        interval = stats.ttest_1samp(gaps, 0).confidence_interval()
-        rows.append([" − ".join(pair), Estimate(gaps.mean(), *interval), f"{(gaps > 0).sum()} of {len(gaps)}"])  # noqa: RUF001
+        mean, gaps = paired(*map(scores.of, pair))
+        rows.append([" \u2212 ".join(pair), mean, f"{sum(gap > 0 for gap in gaps.values())} of {len(gaps)}"])
     return Table("", "", ["Difference", "Specialist score", "Seeds above zero"], rows)
 
 

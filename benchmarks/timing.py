@@ -28,7 +28,6 @@ class Comparison:
     peer: str
     peer_values: Sequence[float]
     unit: str
-    target: str = ""
 
     def row(self) -> str:
         ratio = statistics.median(self.values) / statistics.median(self.peer_values)
@@ -39,7 +38,7 @@ class Comparison:
             self._spread(self.peer_values),
             f"{ratio:.{2 + (ratio < 0.15)}f}",
         )
-        return f"| {' | '.join(cells)} | {self.target} |"
+        return f"| {' | '.join(cells)} |"
 
     def _spread(self, values: Sequence[float]) -> str:
         median, low, high = (f"{float(f'{pick(values):.3g}'):,g}" for pick in (statistics.median, min, max))

@@ -1,6 +1,6 @@
 """Feature Map Attention Loss (FMAL) for continual reinforcement learning in TorchRL."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    if importlib.util.find_spec(f"{__name__}.{name}"):  # `from fmal_torchrl import recipe` asks here first.
+        return importlib.import_module(f"{__name__}.{name}")
     # Loaded on first use, because the commands must configure OpenMP before torch is imported.
     return getattr(importlib.import_module("fmal_torchrl.library"), name)
 

@@ -1,5 +1,8 @@
 """The names that ``fmal_torchrl`` offers."""
 
+from fmal_torchrl.fitting.adaptation import adapt_policy
+from fmal_torchrl.fitting.consolidation import consolidate_policy
+from fmal_torchrl.fitting.evaluation import episode_returns
 from fmal_torchrl.memory.fisher_memory import FisherMemory
 from fmal_torchrl.memory.recording import draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory
@@ -15,9 +18,6 @@ from fmal_torchrl.objectives.feature_matching import FeatureMatchingLoss
 from fmal_torchrl.objectives.fmal import FMALLoss
 from fmal_torchrl.objectives.inspection import describe_layer
 from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
-from fmal_torchrl.training.adaptation import adapt_policy
-from fmal_torchrl.training.consolidation import consolidate_policy
-from fmal_torchrl.training.evaluation import episode_returns
 
 __all__ = [
     "AddedLoss",

@@ -12,7 +12,7 @@ from fmal_torchrl.methods import MakeEnv, Method, Run
 
 
 class AnchorCnn(Method):
-    options = {"weight": 0.01}  # noqa: RUF012
+    options = {"weight": 0.01}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -24,7 +24,7 @@ class AnchorCnn(Method):
     def penalty(self) -> dict[str, Tensor]:
         pairs = zip(self.run.agent.cnn.parameters(), self.anchors, strict=True)
         distance = sum((weights - anchor).square().sum() for weights, anchor in pairs)
-        return {"loss_anchor": self.run.config.custom["weight"] * distance}
+        return {"loss_anchor": self.run.options["weight"] * distance}
 
     def remember(self, task: str, make_env: MakeEnv) -> None:
         self.anchors = [weights.detach().clone() for weights in self.run.agent.cnn.parameters()]

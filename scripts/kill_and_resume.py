@@ -24,7 +24,7 @@ import mlflow.store.tracking.sqlalchemy_store
 import fmal_torchrl.analysis.run_analysis  # noqa: F401
 from fmal_torchrl.cli.train import main as train
 from fmal_torchrl.methods.names import METHODS
-from fmal_torchrl.training.results import Results
+from fmal_torchrl.results.results import Results
 
 OPTIONS = ["preset=smoke", "threads=1", "checkpoint_minutes=0.003", "eval.episodes=2", "analysis.states=0"]
 # Each phase, what the terminal shows when it begins, and the longest wait in seconds from then to the kill.

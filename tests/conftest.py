@@ -4,10 +4,10 @@ import pytest
 import torch
 from torchrl.envs import StepCounter
 
-from fmal_torchrl.envs.engines import ENGINES
-from fmal_torchrl.envs.openai_package import import_procgen
+from fmal_torchrl.envs.games import Games
+from fmal_torchrl.envs.procgen.engines import ENGINES
+from fmal_torchrl.envs.procgen.openai_package import import_procgen
 from fmal_torchrl.tracking.store import Store
-from fmal_torchrl.training.games import Games
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)

@@ -1,6 +1,7 @@
 """Real runs that take a second or two."""
 
 import json
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -8,7 +9,9 @@ from safetensors.torch import load_file
 from fmal_torchrl.cli.train import main
 from fmal_torchrl.config.reading import read_words
 from fmal_torchrl.runs.stored_options import resolve_options
-from fmal_torchrl.training.sequence import Experiment
+from fmal_torchrl.training.callbacks import Callbacks
+from fmal_torchrl.training.experiment import assemble
+from fmal_torchrl.training.sequence import learn_sequence
 
 QUICK = [
     "preset=smoke",
@@ -41,22 +44,24 @@ class Updates(list):
         if self.stop_at and self.stop_at(description, len(self)):
             raise KeyboardInterrupt
 
-    def on_evaluation(self, tasks, evaluation):
-        pass
-
 
 def experiment(out, *words):
     """Resumed, if `out` has a checkpoint."""
-    built = Experiment(load_config([*QUICK, f"out={out}", *words]))
-    if built.checkpoints.exist:
-        built.load_state_dict(built.checkpoints.load())
+    built = assemble(load_config([*QUICK, f"out={out}", *words]))
+    if built.state.checkpoints.exist:
+        built.state.load_state_dict(built.state.checkpoints.load())
     return built
 
 
+def learn(built, *callbacks):
+    built.state.callbacks = Callbacks(callbacks)
+    learn_sequence(built)
+    return built.state
+
+
 def run(out, *words):
-    finished, updates = experiment(out, *words), Updates()
-    finished.run([updates])
-    return finished, updates
+    """The state that the run ends in, and its updates."""
+    return learn(experiment(out, *words), updates := Updates()), updates
 
 
 def train(out, *words):
@@ -67,3 +72,13 @@ def train(out, *words):
 
 def weights(path):
     return torch.cat([values.flatten() for _, values in sorted(load_file(path).items())])
+
+
+GAMES = Path(__file__).with_name("games.py")
+TOY = [
+    f"tasks=[{{game:{GAMES}:Cue,task:0}},{{game:{GAMES}:Cue,task:1}}]",
+    f"network={GAMES}:cnn",
+    "memory.budget=20kB",
+    "precision=float32",
+    "fresh_outputs=false",
+]

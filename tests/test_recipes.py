@@ -18,7 +18,7 @@ def python(*arguments):
 def test_importing_the_library_loads_no_tracker_and_no_engine():
     modules = python("-c", "import sys, fmal_torchrl, fmal_torchrl.envs; print(*sys.modules)").split()
     assert "fmal_torchrl" in modules
-    assert {"mlflow", "hydra", "omegaconf", "envpool", "procgen", "gym"}.isdisjoint(modules)
+    assert {"mlflow", "envpool", "procgen", "gym"}.isdisjoint(modules)
 
 
 def test_the_readmes_lines_add_fmal_to_a_ppo_script():

@@ -12,20 +12,23 @@ import torch
 from tensordict import TensorDictBase
 
 from fmal_torchrl.analysis.forgetting_plot import save_forgetting_plot
-from fmal_torchrl.analysis.metrics import Array, linear_cka, map_entropy
 from fmal_torchrl.analysis.overlays import save_attention_figure, save_clip
 from fmal_torchrl.analysis.stage_plots import save_embeddings, save_measures, save_return_matrix
+from fmal_torchrl.config.code import TypedCode
 from fmal_torchrl.config.schema import RunConfig
-from fmal_torchrl.files import write_json
+from fmal_torchrl.core.files import write_json
+from fmal_torchrl.core.seeding import derive_seed, private_random_stream
+from fmal_torchrl.envs.games import Games
+from fmal_torchrl.envs.tasks import level_sets
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.methods.names import short_name
+from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.models.policy_file import delivered_file, load_agent, stage_file
 from fmal_torchrl.objectives.attention import attention_distance
-from fmal_torchrl.seeding import derive_seed, private_random_stream
-from fmal_torchrl.training.games import Games, level_sets
+from fmal_torchrl.results.metrics import Array, linear_cka, map_entropy
+from fmal_torchrl.results.results import LEVEL_NAMES, Results
 from fmal_torchrl.training.hardware import Hardware
-from fmal_torchrl.training.results import Results
 
 FORMAT_VERSION = 1
 _STATES_PER_EPISODE = 4
@@ -34,16 +37,17 @@ _MOST_PANELS = 8
 _MOST_POINTS = 2000
 
 
-def analyse(out: Path, config: RunConfig) -> tuple[dict[int, dict[str, float]], list[str]]:
+def analyse(out: Path, config: RunConfig, code: TypedCode) -> tuple[dict[int, dict[str, float]], list[str]]:
     """Write ``forgetting.png`` and the folder ``analysis``. Returns the measures by step, and what failed."""
     results, folder, attempts = Results.load(out), out / "analysis", _Attempts()
+    results.definitions, network = [*map(code.task, results.definitions)], code.network(config.network)
     metrics: dict[int, dict[str, float]] = {each.step: {} for each in results.evaluations if each.kind != "periodic"}
     stages = ["untrained", *(f"after {task}" for task in results.sequence), *["adapted"] * bool(results.unadapted)]
     with attempts.at("the forgetting picture"):
         save_forgetting_plot(results, f"{short_name(config.method)}, seed {config.seed}", out / "forgetting")
     for name, task in zip(results.tasks, results.definitions, strict=True) if config.analysis.clip_steps else ():
         with attempts.at(f"the clip of {name}"):
-            run = _FinishedRun(out, config, results)
+            run = _FinishedRun(out, config, results, network)
             policy, path = run.actor(delivered_file(out, name)), folder / f"clips/{name}.gif"
             save_clip(policy, run.games, task, config.analysis.clip_steps, config.eval.greedy, path)
     if not config.analysis.states:
@@ -52,7 +56,7 @@ def analyse(out: Path, config: RunConfig) -> tuple[dict[int, dict[str, float]], 
         rows = [evaluation.train for evaluation in results.evaluations if evaluation.kind != "periodic"]
         save_return_matrix(stages, results.tasks, np.array(rows[: len(stages)]), folder / "returns")
     with attempts.at("the measures of states"):
-        measures = _follow_states(_FinishedRun(out, config, results), stages, folder, attempts)
+        measures = _follow_states(_FinishedRun(out, config, results, network), stages, folder, attempts)
         write_json(folder / "measures.json", FORMAT_VERSION, {"stages": stages, "tasks": _plain(measures)})
         for stage in range(len(stages)):
             # MLflow sorts its charts by name, and these belong after the returns.
@@ -81,11 +85,13 @@ class _Attempts:
 
 
 class _FinishedRun:
-    def __init__(self, out: Path, config: RunConfig, results: Results) -> None:
-        self.out, self.config, self.results = out, config, results
+    def __init__(self, out: Path, config: RunConfig, results: Results, network: str) -> None:
+        self.out, self.config, self.results, self._network = out, config, results, network
         # In the run's own precision, a network that has not changed gives the stored maps exactly.
         self.hardware = Hardware.choose(config.device, results.setup["precision"])
-        self.games = Games(config.seed, results.setup["engine"], self.hardware.device)
+        self.games = Games(
+            config.seed, results.setup.get("engine"), self.hardware.device, results.spaces, config.episode_limit
+        )
         self.actor = cache(self._load_actor)
 
     @cached_property
@@ -101,8 +107,11 @@ class _FinishedRun:
             stage = max((count for count, task in enumerate(sequence[:stage], 1) if task == name), default=0)
         return stage_file(self.out, stage)
 
+    def agent(self, path: Path) -> Agent:
+        return load_agent(path, self.hardware.precision, self._network)
+
     def _load_actor(self, path: Path) -> Any:
-        return load_agent(path, self.hardware.precision).actor().to(self.hardware.device)
+        return self.agent(path).actor().to(self.hardware.device)
 
     def states(self, name: str, levels: str, learned: Any) -> TensorDictBase:
         """Rows of the memory where there are any; otherwise rows that the task's own network plays now."""
@@ -111,7 +120,7 @@ class _FinishedRun:
             rows = self.memory[:]
             rows = rows[(rows["task"] == self.memory.tasks.index(name)).nonzero()[:count, 0]]
             return rows if self.memory.maps else annotate(learned, rows, None)
-        task = level_sets(results.definitions[results.tasks.index(name)], results.definitions)[levels]
+        task = level_sets(results.task(name), results.definitions)[levels]
         purpose, episodes = ("analyse", name, levels), math.ceil(count / _STATES_PER_EPISODE)
         env = self.games.make_for_episodes(task, purpose, episodes)
         with closing(env), private_random_stream(derive_seed(self.config.seed, *purpose)):
@@ -125,7 +134,7 @@ def _follow_states(
     results = run.results
     files = [run.file_playing(results.sequence[-1], stage) for stage in range(len(stages))]
     # An adaptation that leaves the CNN as it is gets no panel among the embeddings.
-    cnns = [load_agent(file).cnn.parameters() for file in files[len(results.sequence) : len(stages)]]
+    cnns = [run.agent(file).cnn.parameters() for file in files[len(results.sequence) : len(stages)]]
     same_cnn = len(cnns) == 2 and all(map(torch.equal, *cnns, strict=True))
     shown, embedded = _spread(len(stages)), _spread(len(stages) - same_cnn)
     points_per_task = max(2, _MOST_POINTS // (len(embedded) * len(results.tasks)))
@@ -134,7 +143,7 @@ def _follow_states(
     for name in results.tasks:
         end = len(results.sequence) - results.sequence[::-1].index(name)
         actors = [run.actor(run.file_playing(name, stage)) for stage in range(len(stages))]
-        for levels, suffix in (("train", ""), ("unseen", "_unseen")):
+        for levels in level_sets(results.task(name), results.definitions):
             stored = run.states(name, levels, actors[end])
             seen = [annotate(actor, stored.select("pixels", "action"), None, features=True) for actor in actors]
             maps = torch.stack([rows["attention_map"] for rows in seen])
@@ -148,10 +157,10 @@ def _follow_states(
             columns |= {f"{stage}: {stages[stage]}".replace("after ", "after\n"): maps[stage] for stage in shown[1:]}
             with attempts.at(f"the attention picture of {name}"):
                 save_attention_figure(
-                    f"{name}, {'training' if levels == 'train' else levels} levels",
+                    f"{name}, {LEVEL_NAMES[levels]}" if results.task(name).has_levels else name,
                     stored["pixels"][:_STATES_SHOWN].numpy(),
                     {title: each[:_STATES_SHOWN].numpy() for title, each in columns.items()},
-                    folder / f"attention/{name}{suffix}",
+                    folder / f"attention/{name}{'_unseen' * (levels == 'unseen')}",
                 )
             if levels == "train":
                 embeddings[name] = features[embedded, :points_per_task]

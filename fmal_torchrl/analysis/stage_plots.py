@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
-from fmal_torchrl.analysis.metrics import Array
 from fmal_torchrl.analysis.style import drawing, task_style
+from fmal_torchrl.results.metrics import Array
+from fmal_torchrl.results.results import LEVEL_NAMES
 
 _MEASURES = {"drift": "distance from the stored map", "entropy": "entropy of the map (nats)", "cka": "linear CKA"}
-_LEVELS = {"train": "training levels", "unseen": "unseen levels"}
 
 
 def save_return_matrix(stages: Sequence[str], tasks: Sequence[str], returns: Array, path: Path) -> None:
@@ -24,23 +24,32 @@ def save_return_matrix(stages: Sequence[str], tasks: Sequence[str], returns: Arr
         image = panel.imshow(shade, cmap="cividis", vmin=0, vmax=1, aspect="auto")
         for (row, column), value in np.ndenumerate(returns):
             colour = "white" if shade[row, column] < 0.6 else "black"
-            panel.text(column, row, f"{value:.1f}", ha="center", va="center", color=colour, in_layout=False)
+            panel.text(
+                column,
+                row,
+                f"{value:.{1 + (abs(value) < 10)}f}",
+                ha="center",
+                va="center",
+                color=colour,
+                in_layout=False,
+            )
         panel.set_xticks(range(len(tasks)), tasks, rotation=30, ha="right")
         panel.set_yticks(range(len(stages)), stages)
-        panel.set(xlabel="task played", ylabel="policy", title="Mean return on training levels")
+        panel.set(xlabel="task played", ylabel="policy", title="Mean return")
         bar = figure.colorbar(image, label="within the task")
         bar.set_ticks([0, 1], labels=["lowest", "highest"])
 
 
 def save_measures(stages: Sequence[str], measures: Mapping[str, Mapping[str, Mapping[str, Array]]], path: Path) -> None:
     """``measures[task][levels][name]`` has a value per stage."""
-    with drawing(path, max(9.0, 0.6 * len(stages)), 5.6 + 0.2 * (len(measures) // 5)) as figure:
-        panels = figure.subplots(len(_LEVELS), len(_MEASURES), sharex=True, sharey="col")
-        for row, (levels, where) in zip(panels, _LEVELS.items(), strict=True):
+    sets = [levels for levels in LEVEL_NAMES if any(levels in measured for measured in measures.values())]
+    with drawing(path, max(9.0, 0.6 * len(stages)), 1.6 + 2 * len(sets) + 0.2 * (len(measures) // 5)) as figure:
+        panels = figure.subplots(len(sets), len(_MEASURES), sharex=True, sharey="col", squeeze=False)
+        for row, levels in zip(panels, sets, strict=True):
             for panel, (name, label) in zip(row, _MEASURES.items(), strict=True):
                 for index, (task, measured) in enumerate(measures.items()):
-                    panel.plot(measured[levels][name], label=task, **task_style(index))
-                panel.set(title=where, ylabel=label)
+                    panel.plot(measured[levels][name] if levels in measured else [], label=task, **task_style(index))
+                panel.set(title=LEVEL_NAMES[levels] * (len(sets) > 1), ylabel=label)
                 panel.set_xticks(range(len(stages)), stages, rotation=30 if len(stages) < 9 else 90, ha="right")
         figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
         figure.suptitle("Maps and embeddings of each task's states, against those at the end of that task")
@@ -52,7 +61,7 @@ def save_embeddings(stages: Sequence[str], embeddings: Mapping[str, Array], path
     flat = together.reshape(-1, together.shape[-1])
     # Features grow in training. Unscaled, each stage would be a cluster of its own for that reason alone.
     flat = flat / np.linalg.norm(flat, axis=1, keepdims=True).clip(1e-30)
-    reduced = PCA(min(50, len(flat)), random_state=0).fit_transform(flat)
+    reduced = PCA(min(50, *flat.shape), random_state=0).fit_transform(flat)
     fit = TSNE(perplexity=min(30, (len(flat) - 1) / 3), max_iter=500, random_state=0)
     points = fit.fit_transform(reduced).reshape(*together.shape[:-1], 2)
     by_task = np.split(points, np.cumsum([each.shape[1] for each in embeddings.values()])[:-1], axis=1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from fmal_torchrl.files import replacing
+from fmal_torchrl.core.files import replacing
 
 # Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers. No set of this many
 # colours is enough alone, so markers differ too.

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fmal_torchrl.cli.errors import explaining_failure
+from fmal_torchrl.config.code import TypedCode
+from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import locked, stored_config
 from fmal_torchrl.runs.run import analyse_run, log_results, run_description, run_name
 from fmal_torchrl.tracking.mlflow_run import MlflowRun, open_store
-from fmal_torchrl.training.results import Results
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -19,17 +20,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--states", default=64, help="per task and set of levels (default: 64)")
     parser.add_argument("--clip-steps", default=150, help="the length of each clip (default: 150)")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--code", nargs="+", default=[], metavar="FILE.py:NAME", help="the run's own network and games")
     args = parser.parse_args(arguments)
     with explaining_failure("fmal-analyse"):
         out = args.run.expanduser()
-        Results.load(out)
+        results = Results.load(out)
         config = stored_config(out)
         config.analysis.states, config.analysis.clip_steps, config.device = args.states, args.clip_steps, args.device
         config.out = str(out)
         config.check()
+        code = TypedCode(args.code, config.code)
+        code.require(config.network, results.definitions)
         store = open_store(out, config.experiment)
         with locked(out):
-            metrics, failures = analyse_run(out, config)
+            metrics, failures = analyse_run(out, config, code)
             with MlflowRun(store, out, run_name(config), run_description(config), only_adding=True) as tracker:
                 log_results(out, metrics, tracker)
         if failures:

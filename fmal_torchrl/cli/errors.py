@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fmal_torchrl.methods.names import USERS_PACKAGES
+from fmal_torchrl.core.user_code import USERS_PACKAGES
 from fmal_torchrl.runs.sweep import SweepError
 from fmal_torchrl.tracking.store import TrackingError
 

@@ -7,19 +7,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fmal_torchrl.analysis.metrics import bootstrap_interval
 from fmal_torchrl.analysis.overlays import save_clip
-from fmal_torchrl.checks import whole_number
 from fmal_torchrl.cli.errors import explaining_failure
-from fmal_torchrl.config.schema import MOST_EPISODES, RunConfig, from_dict
-from fmal_torchrl.envs.engines import engine_name
-from fmal_torchrl.envs.games import Task
-from fmal_torchrl.files import write_json
-from fmal_torchrl.models.policy_file import delivered_file, load_agent
-from fmal_torchrl.text import aligned
-from fmal_torchrl.training.games import Games, level_sets
+from fmal_torchrl.config.code import TypedCode
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.core.checks import whole_number
+from fmal_torchrl.core.files import write_json
+from fmal_torchrl.core.options import MOST_EPISODES, from_dict
+from fmal_torchrl.core.text import aligned
+from fmal_torchrl.core.user_code import identity, is_address
+from fmal_torchrl.envs.fitting_in import common_spaces
+from fmal_torchrl.envs.games import Games, spaces_of
+from fmal_torchrl.envs.procgen.engines import engine_name
+from fmal_torchrl.envs.procgen.task import ProcgenTask
+from fmal_torchrl.envs.tasks import OtherTask, Task, level_sets
+from fmal_torchrl.methods.names import is_built_in
+from fmal_torchrl.models.policy_file import delivered_file, load_agent, stored_network
+from fmal_torchrl.results.metrics import bootstrap_interval
+from fmal_torchrl.results.results import Results
+from fmal_torchrl.training.evaluator import play
 from fmal_torchrl.training.hardware import Hardware, keep_freed_memory
-from fmal_torchrl.training.results import Results
 
 FORMAT_VERSION = 1
 
@@ -30,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         description="Evaluate a saved policy. By default it plays a run's own tasks, on training and unseen levels.",
     )
     parser.add_argument("run", type=Path, metavar="RUN", help="a finished run's folder, or a policy file")
-    parser.add_argument("--games", "--tasks", nargs="+", help="default: the run's")
+    parser.add_argument("--games", "--tasks", nargs="+", help="written as in tasks=; default: the run's")
     parser.add_argument("--mode", help="default: the run's for that game, or easy")
     parser.add_argument("--num-levels", help="0 for all; default: the run's for that game, or all")
     parser.add_argument("--start-level", help="default: the run's for that game, or 0")
@@ -42,6 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--clips", type=Path, metavar="DIR", help="write a GIF with attention for each row")
     parser.add_argument("--clip-steps", default=300, help="the length of each clip (default: 300)")
     parser.add_argument("--out", type=Path, metavar="FILE", help="a new JSON file for every episode's return")
+    parser.add_argument("--code", nargs="+", default=[], metavar="FILE.py:NAME", help="the run's own network and games")
     args = parser.parse_args(arguments)
     with explaining_failure("fmal-eval"):
         _evaluate(args)
@@ -61,14 +69,24 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise ValueError(f"--out {args.out} already exists. Name a new file.")
     keep_freed_memory()
     hardware = Hardware.choose(args.device, setup.get("precision", "auto"))
-    engine = engine_name(args.engine or setup.get("engine"))
+    planned = list(dict.fromkeys(_plan(args, results)))
+    has_procgen = any(task.has_levels for *_, task in planned)
+    engine = engine_name(args.engine or setup.get("engine")) if has_procgen else None
+    code = TypedCode([*args.code, *filter(is_address, _typed_games(args))], config.code)
+    files = {name: delivered_file(run, name) for name, _, _ in planned}
+    code.require(network := stored_network(next(iter(files.values()))), [task for *_, task in planned])
+    planned = [(name, levels, code.task(task)) for name, levels, task in planned]
+    agents = {name: load_agent(file, hardware.precision, code.network(network)) for name, file in files.items()}
+    spaces = next(iter(agents.values())).spaces
+    for name, own in spaces_of({task.description: task for *_, task in planned}, engine).items():
+        if common_spaces({name: own}, config.resize).frame != spaces.frame:
+            print(f"The frames of {name} are resized from {own.frame} to {spaces.frame}.", file=sys.stderr)
     print(hardware.announcement(engine), file=sys.stderr)
-    games, planned = Games(seed, engine, hardware.device), list(dict.fromkeys(_plan(args, results)))
-    agents = {name: load_agent(delivered_file(run, name), hardware.precision) for name, _, _ in planned}
+    games = Games(seed, engine, hardware.device, spaces, config.episode_limit)
     rows: list[dict[str, Any]] = []
     for name, levels, task in planned:
-        policy = hardware.fastest(agents[name]).actor()
-        returns = games.returns(policy, task, levels, episodes, greedy)
+        agent = hardware.fastest(agents[name]) if is_built_in(config.method) else agents[name].to(hardware.device)
+        returns = play(games, policy := agent.actor(), task, levels, episodes, greedy)
         low, high = map(float, bootstrap_interval(returns.numpy()))
         rows.append(
             asdict(task) | {"mean": returns.mean().item(), "low": low, "high": high, "returns": returns.tolist()}
@@ -94,7 +112,12 @@ def _plan(args: argparse.Namespace, results: Results | None) -> Iterator[tuple[s
         for name, task in own.items():
             yield from ((name, levels, played) for levels, played in level_sets(task, list(own.values())).items())
         return
-    typed = [game for words in args.games or () for game in words.strip("[]").split(",") if game.strip()]
-    for game in [Task.checked(game, "easy", 0, 0).game for game in typed] or [task.game for task in own.values()]:
-        for name, task in [item for item in own.items() if item[1].game == game] or [(game, Task(game))]:
-            yield name, "train", Task.checked(**asdict(task) | changes)
+    for game in _typed_games(args) or [task.game for task in own.values()]:
+        asked = OtherTask.checked(game) if is_address(game) else ProcgenTask.checked(game, "easy", 0, 0)
+        same = [item for item in own.items() if identity(item[1].game) == identity(asked.game)]
+        for name, task in same or [(asked.name, asked)]:
+            yield name, "train", ProcgenTask.checked(**asdict(task) | changes) if task.has_levels else task
+
+
+def _typed_games(args: argparse.Namespace) -> list[str]:
+    return [game.strip() for words in args.games or () for game in words.strip("[]").split(",") if game.strip()]

@@ -6,13 +6,15 @@ from dataclasses import Field
 from typing import Any
 
 from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS
-from fmal_torchrl.config.reading import build_config
-from fmal_torchrl.config.schema import LaunchConfig, flatten, options
-from fmal_torchrl.envs.games import GAMES
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.sections import LaunchConfig
+from fmal_torchrl.config.syntax import written
+from fmal_torchrl.core.options import flatten, from_dict, options
+from fmal_torchrl.envs.procgen.task import GAMES
 from fmal_torchrl.methods.names import METHODS
 
 _INTRODUCTION = """\
-Train one agent on a sequence of Procgen tasks, and log the run to MLflow.
+Train one agent on a sequence of tasks, and log the run to MLflow.
 
 Usage: fmal-train [-m] [config=FILE.yaml] [KEY=VALUE ...]
        fmal-train preset=paper method=fmal seed=1 'tasks=[starpilot,coinrun]' steps_per_task=1e6 out=runs/a
@@ -21,7 +23,7 @@ Usage: fmal-train [-m] [config=FILE.yaml] [KEY=VALUE ...]
 
 
 def help_text() -> str:
-    configs = {name: build_config({"preset": name}) for name in PRESETS}
+    configs = {name: from_dict(RunConfig, {"preset": name, **changes}) for name, (_, changes) in PRESETS.items()}
     values = {name: flatten(config) for name, config in configs.items()}
     lines = [_INTRODUCTION, "Presets:", *(f"  {name:14}{purpose}" for name, (purpose, _) in PRESETS.items())]
     lines += [
@@ -40,7 +42,7 @@ def help_text() -> str:
     lines += ["", "With -m, every combination of the values given with commas or as range(a,b) is run:"]
     for key, spec, owner in options(LaunchConfig()):
         lines += _explained(key, spec, _typed(getattr(owner, spec.name)))
-    lines += ["", "Methods:", _indented(", ".join(METHODS)), "", "Games:", _indented(", ".join(GAMES))]
+    lines += ["", "Methods:", _indented(", ".join(METHODS)), "", "Procgen's games:", _indented(", ".join(GAMES))]
     return "\n".join(lines)
 
 
@@ -52,8 +54,8 @@ def _explained(key: str, spec: Field[Any], default: str) -> list[str]:
 
 
 def _typed(value: Any) -> str:
-    return f"[{','.join(value)}]" if isinstance(value, list) else str(value).lower()
+    return value if isinstance(value, str) else written(value)
 
 
 def _indented(text: str) -> str:
-    return textwrap.fill(text, 110, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return textwrap.fill(text, 110, initial_indent=" " * 6, subsequent_indent=" " * 6, break_on_hyphens=False)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fmal_torchrl.cli.errors import explaining_failure
 from fmal_torchrl.envs import make_procgen
-from fmal_torchrl.envs.openai_package import install_procgen
+from fmal_torchrl.envs.procgen.openai_package import install_procgen
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

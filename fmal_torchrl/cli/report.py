@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fmal_torchrl.cli.errors import explaining_failure
+from fmal_torchrl.core.text import aligned
 from fmal_torchrl.report.selection import Found, Row, find_in_folders, find_in_mlflow, make_rows
 from fmal_torchrl.report.writing import write_report
-from fmal_torchrl.text import aligned
 from fmal_torchrl.tracking.mlflow_run import database_of
 from fmal_torchrl.tracking.store import Store
 
@@ -20,6 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("folders", nargs="*", type=Path, metavar="DIR", help="folders with runs, at any depth")
     parser.add_argument("--experiment", help="an MLflow experiment to read runs from")
     parser.add_argument("--out", type=Path, required=True, metavar="REPORT", help="the folder to write")
+    parser.add_argument(
+        "--compare", nargs=2, action="append", default=[], metavar=("A", "B"), help="two rows to subtract seed by seed"
+    )
     parser.add_argument("--no-mlflow", action="store_true", help="do not log the report to MLflow")
     args = parser.parse_args(arguments)
     if not args.folders and not args.experiment:
@@ -36,9 +39,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(f"Left out {name}: {reason}")
         if not rows:
             raise ValueError("Found no finished run.")
-        tables, notes = write_report(rows, found.left_out, out)
+        tables, notes = write_report(rows, found.left_out, out, args.compare)
         shown = [tables["mean"].header.index(title) for title in _PRINTED]
         print(aligned([[row[column] for column in shown] for row in tables["mean"].text()]), *notes, sep="\n")
+        if args.compare:
+            print(f"\n{aligned([row[:4] for row in tables['differences'].text()])}")
         print(f"\nThe report is {out / 'index.html'}")
         if args.no_mlflow:
             return

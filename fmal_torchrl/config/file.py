@@ -9,7 +9,6 @@ import yaml
 from fmal_torchrl.config.syntax import kept_whole
 
 MOST_BYTES, MOST_VALUES, MOST_DEPTH = 100_000, 20_000, 16
-PLACES = ("out", "continue_from", "parent_run", "name")  # These belong to one run, not to its settings.
 
 
 def read_config_file(path: Path) -> dict[str, str]:
@@ -19,16 +18,13 @@ def read_config_file(path: Path) -> dict[str, str]:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise ValueError(f"it is larger than {MOST_BYTES // 1000} kB")
-        given = _options_in(content)
+        return _options_in(content)
     except OSError as error:
         raise ValueError(f"Cannot read config={path}: {error.strerror}.") from error
     except (yaml.YAMLError, UnicodeError) as error:
         raise ValueError(f"config={path} is not valid YAML in UTF-8 or UTF-16: {error}") from error
     except ValueError as error:
         raise ValueError(f"Cannot read config={path}: {error}.") from error
-    if given.pop("format_version", None):  # A run's config.json.
-        return {key: text for key, text in given.items() if key not in PLACES}
-    return given
 
 
 def _options_in(content: bytes) -> dict[str, str]:

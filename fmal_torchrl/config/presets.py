@@ -4,6 +4,8 @@ from typing import Any
 
 DEFAULT_PRESET = "demo"
 
+_ATARI_GAMES = ("SpaceInvaders", "Krull", "BeamRider", "Hero", "StarGunner", "MsPacman")
+_MINIGRID_GAMES = ("DoorKey-5x5", "Empty-Random-5x5", "Unlock")
 _SMALL = {
     "tasks": ["bigfish", "starpilot", "dodgeball"],
     "network": "small",
@@ -67,6 +69,30 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
             "cycles": 5,
             "steps_per_task": 5_000_000,
             "eval": {"every": 250_000},
+        },
+    ),
+    "atari": (
+        "CORA's six Atari games with all 18 actions, for five cycles, with DQN's CNN and CleanRL's PPO settings.",
+        {
+            "tasks": [{"game": f"envpool:{game}-v5", "full_action_space": True} for game in _ATARI_GAMES],
+            "network": "nature",
+            "cycles": 5,
+            "steps_per_task": 50_000_000,
+            "ppo": {"num_envs": 8, "rollout_steps": 128, "epochs": 4, "minibatches": 4, "gamma": 0.99}
+            | {"lr": 2.5e-4, "clip": 0.1, "scale_rewards": False},
+            "memory": {"episodes": 32},
+            "eval": {"episodes": 32, "every": 5_000_000, "periodic_episodes": 8},
+        },
+    ),
+    "minigrid": (
+        "Three MiniGrid tasks, from their symbolic view: minutes on one core.",
+        {
+            "tasks": [{"game": f"envpool:MiniGrid-{game}-v0", "score_range": [0, 1]} for game in _MINIGRID_GAMES],
+            "network": "minigrid",
+            "steps_per_task": 122_880,
+            "ppo": {"num_envs": 32, "rollout_steps": 64, "epochs": 4, "minibatches": 8, "gamma": 0.99, "lr": 1e-3},
+            "memory": {"budget": 1_000_000, "episodes": 128},
+            "eval": {"every": 30_720},
         },
     ),
 }

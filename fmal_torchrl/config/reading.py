@@ -9,19 +9,24 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from fmal_torchrl.checks import choice, parse_count
-from fmal_torchrl.config.file import PLACES, read_config_file
+from fmal_torchrl.config.code import fingerprints, require_typed
+from fmal_torchrl.config.custom import custom_values, spellings
+from fmal_torchrl.config.file import read_config_file
 from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS
-from fmal_torchrl.config.schema import LaunchConfig, RunConfig, check_options, from_dict, options
-from fmal_torchrl.config.syntax import parse_values, unquoted, written
-from fmal_torchrl.methods.names import find_parts, name_of
-from fmal_torchrl.training.tasks import plan_sequence
+from fmal_torchrl.config.schema import ONE_OFF, RunConfig
+from fmal_torchrl.config.sections import LaunchConfig
+from fmal_torchrl.config.sequence import plan_sequence
+from fmal_torchrl.config.syntax import unquoted, written
+from fmal_torchrl.config.values import task_values, typed_value
+from fmal_torchrl.core.checks import choice
+from fmal_torchrl.core.options import check_options, from_dict, is_among, options
+from fmal_torchrl.methods.names import name_of, part_names
+from fmal_torchrl.models.cnns import network_name
 
 MOST_RUNS = 1000  # Slurm's usual limit for an array.
 _RUN_OPTIONS = [key for key, _, _ in options(RunConfig())]
 _LAUNCH_OPTIONS = [key for key, _, _ in options(LaunchConfig())]
-_NEVER_SWEPT = (*PLACES, "experiment", "device")
-_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_NEVER_SWEPT = (*ONE_OFF, "experiment", "device")
 
 
 def read_words(words: Sequence[str]) -> dict[str, str]:
@@ -32,7 +37,12 @@ def read_words(words: Sequence[str]) -> dict[str, str]:
         if not equals:
             raise ValueError(f"Cannot read {word!r}. Write options as key=value, and quote a list with spaces.")
         typed[_option_name(key)] = text.strip()
-    from_file = read_config_file(Path(unquoted(typed.pop("config")))) if "config" in typed else {}
+    path = unquoted(typed.pop("config")) if "config" in typed else None
+    from_file = {} if path is None else read_config_file(Path(path))
+    if from_file.pop("format_version", None):  # A run's config.json.
+        from_file = {key: text for key, text in from_file.items() if not is_among(key, (*ONE_OFF, "code"))}
+        _assign(stored := RunConfig(), from_file)
+        require_typed(stored, typed, f"config={path}")
     if "config" in map(_option_name, from_file):
         raise ValueError("A config file cannot name another with `config`.")
     return {_option_name(key): text.strip() for key, text in from_file.items()} | typed
@@ -46,16 +56,12 @@ def build_config(given: Mapping[str, str], stored: RunConfig | None = None) -> R
     config = copy.deepcopy(stored or from_dict(RunConfig, PRESETS[preset][1]))
     _assign(config, given)
     config.preset = stored.preset if stored and "preset" not in given else preset
-    config.method = name_of(find_parts(config.method))
-    custom = _custom_defaults(config.method)
-    custom |= {key: value for name, value in config.custom.items() if (key := f"custom.{name}") in custom}
-    for key in (key for key in given if key.startswith("custom.")):
-        if not custom:
-            raise ValueError(f"{key} is not an option of method={config.method}.")
-        custom[key] = _typed(key, type(_custom_defaults(config.method)[choice("option", key, custom)]), given[key])
-    config.custom = {key.removeprefix("custom."): value for key, value in custom.items()}
+    config.edited_code = config.edited_code if "edited_code" in given else RunConfig.edited_code
+    config.method, config.network = name_of(part_names(config.method)), network_name(config.network)
+    config.custom = custom_values(config.method, given, config.custom)
     config.check()
     plan_sequence(config)
+    config.code = fingerprints(config)
     return config
 
 
@@ -69,8 +75,8 @@ def expand_sweep(given: Mapping[str, str]) -> tuple[list[dict[str, str]], Launch
         raise ValueError(f"A sweep can have {MOST_RUNS} runs, and this has at least {count}. Split it.")
     runs = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     # A custom option goes only to the methods that have it, as long as one does.
-    own = [_custom_defaults(run.get("method", RunConfig.method)) for run in runs]
-    known = {key for defaults in own for key in defaults}
+    own = [spellings(run.get("method", RunConfig.method)) for run in runs]
+    known = {key for mine in own for key in mine}
     runs = [{k: v for k, v in run.items() if k in mine or k not in known} for run, mine in zip(runs, own, strict=True)]
     return runs, launch
 
@@ -86,7 +92,7 @@ def _swept_values(key: str, text: str) -> list[str]:
     if key in _NEVER_SWEPT:
         return [text]
     if key == "tasks":
-        sequences = _task_values(text)
+        sequences = task_values(text)
         if len(sequences) > 1 and not all(isinstance(each, list) for each in sequences):
             raise ValueError("In a sweep, write one sequence as 'tasks=[a,b]' and several as 'tasks=[a,b],[b,a]'.")
         return [written(each) for each in sequences] or [text]
@@ -103,39 +109,7 @@ def _swept_values(key: str, text: str) -> list[str]:
     return [str(start + index * step) for index in range(count)]
 
 
-def _custom_defaults(method: str) -> dict[str, Any]:
-    return {f"custom.{name}": value for part in find_parts(method).values() for name, value in part.options.items()}
-
-
 def _assign(config: Any, given: Mapping[str, str]) -> None:
     for key, spec, owner in options(config):
         if key in given:
-            setattr(owner, spec.name, _typed(key, spec.type, given[key]))
-
-
-def _typed(key: str, kind: Any, text: str) -> Any:
-    if kind is str:
-        return unquoted(text)
-    if kind is bool:
-        return choice(f"value of {key}", text, _YES + _NO) in _YES
-    if kind is int:
-        return parse_count(key, text, of_bytes=key == "memory.budget")
-    if kind is float:
-        try:
-            return float(text)
-        except ValueError:
-            raise ValueError(f"{key} must be one number, such as 0.01 or 5e-4, not {text!r}.") from None
-    values = _task_values(text)
-    if len(values) > 1 and any(isinstance(each, list) for each in values):
-        raise ValueError(f"{key}={text} is several sequences. Add -m for a sweep.")
-    return values[0] if values and isinstance(values[0], list) else values
-
-
-def _task_values(text: str) -> list[Any]:
-    try:
-        return parse_values(text)
-    except ValueError as error:
-        raise ValueError(
-            f"Cannot read tasks={text[:200]}: {error}. A list of tasks looks like "
-            "'tasks=[starpilot,{game:coinrun,num_levels:50}]'."
-        ) from None
+            setattr(owner, spec.name, typed_value(key, spec.type, given[key]))

@@ -1,92 +1,57 @@
-"""Procgen's games, and a task as a game, a mode and a range of levels."""
+"""The environments of a run, each on a random stream of its own."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+import sys
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 
-from fmal_torchrl.checks import choice, whole_number
+import torch
 
-LEVEL_LIMIT = 2**31 - 1
+from fmal_torchrl.core.seeding import derive_seed
+from fmal_torchrl.core.spaces import Spaces
+from fmal_torchrl.envs.game_env import GameEnv
+from fmal_torchrl.envs.tasks import Task
 
-GAMES = {
-    "bigfish": ("easy", "hard"),
-    "bossfight": ("easy", "hard"),
-    "caveflyer": ("easy", "hard", "memory", "exploration"),
-    "chaser": ("easy", "hard", "extreme"),
-    "climber": ("easy", "hard", "exploration"),
-    "coinrun": ("easy", "hard", "exploration"),
-    "dodgeball": ("easy", "hard", "extreme", "memory"),
-    "fruitbot": ("easy", "hard"),
-    "heist": ("easy", "hard", "memory", "exploration"),
-    "jumper": ("easy", "hard", "memory", "exploration"),
-    "leaper": ("easy", "hard", "extreme", "exploration"),
-    "maze": ("easy", "hard", "memory", "exploration"),
-    "miner": ("easy", "hard", "memory"),
-    "ninja": ("easy", "hard", "exploration"),
-    "plunder": ("easy", "hard"),
-    "starpilot": ("easy", "hard", "extreme"),
-}
-
-# Procgen defines exploration mode as one chosen level of hard mode.
-_EXPLORATION_LEVELS = {
-    "caveflyer": 1259048185,
-    "climber": 1561126160,
-    "coinrun": 1949448038,
-    "heist": 876640971,
-    "jumper": 1434825276,
-    "leaper": 1318677581,
-    "maze": 158988835,
-    "ninja": 1123500215,
-}
+type Purpose = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class Task:
-    """A game, a mode and a range of levels; ``num_levels=0`` means all from ``start_level`` on."""
+class Games:
+    """``cut`` counts the episodes that passed ``episode_limit``, by purpose and game."""
 
-    game: str
-    mode: str = "easy"
-    num_levels: int = 0
-    start_level: int = 0
+    seed: int
+    engine: str | None
+    device: torch.device
+    spaces: Spaces
+    episode_limit: int
+    cut: dict[str, int] = field(default_factory=dict)
 
-    @classmethod
-    def checked(cls, game: object, mode: object, num_levels: object, start_level: object) -> Task:
-        """A task from values as people type them."""
-        name = choice("game", game, GAMES)
-        start = whole_number("start_level", start_level, 0, LEVEL_LIMIT - 1)
-        count = whole_number("num_levels", num_levels, 0, LEVEL_LIMIT - start)
-        task = cls(name, choice(f"mode of {name}", mode, GAMES[name]), count, start)
-        if task.mode == "exploration" and (start or count):
-            raise ValueError("Exploration mode has one fixed level: set num_levels=0 and start_level=0.")
-        return task
+    def make(self, task: Task, purpose: Purpose, num_envs: int, *, training: bool = False) -> GameEnv:
+        seed = derive_seed(self.seed, *purpose)
+        return GameEnv(task, num_envs, seed, self.engine, self.device, self.spaces, training)
 
-    @property
-    def engine_mode(self) -> str:
-        return "hard" if self.mode == "exploration" else self.mode
+    def make_for_episodes(self, task: Task, purpose: Purpose, episodes: int) -> GameEnv:
+        rounds = math.ceil(episodes / task.most_at_once)
+        env = self.make(task, purpose, math.ceil(episodes / rounds))
+        env.cut_episodes(self.episode_limit, partial(self._note_cut, f"{purpose[0]} {task.name}"))
+        return env
 
-    @property
-    def levels(self) -> range:
-        if self.mode == "exploration":
-            return range(_EXPLORATION_LEVELS[self.game], _EXPLORATION_LEVELS[self.game] + 1)
-        return range(self.start_level, self.start_level + self.num_levels if self.num_levels else LEVEL_LIMIT)
+    def _note_cut(self, doing: str, count: int) -> None:
+        if doing not in self.cut:
+            limit = f"episode_limit={self.episode_limit}"
+            print(f"\nWarning: to {doing}, episodes are cut at {limit}, and count as they stand.", file=sys.stderr)
+        self.cut[doing] = self.cut.get(doing, 0) + count
 
-    @property
-    def full_name(self) -> str:
-        return f"{self.game}_{self.mode}_{self.levels.start}-{self.levels[-1]}"
 
-    @property
-    def description(self) -> str:
-        last = " on" if self.levels.stop == LEVEL_LIMIT else f"-{self.levels[-1]}"
-        return f"{self.game} ({self.mode}, levels {self.levels.start}{last})"
-
-    def unseen(self, trained: Iterable[Task]) -> Task:
-        """This game on the widest range of levels that none of ``trained`` is confined to.
-
-        An unlimited range does not count: fresh draws from two billion levels are all but surely new.
-        """
-        confined = [t.levels for t in (self, *trained) if t.game == self.game and len(t.levels) < LEVEL_LIMIT // 2]
-        gaps, start = [], 0
-        for levels in sorted(confined, key=lambda levels: levels.start):
-            gaps.append(range(start, levels.start))
-            start = max(start, levels.stop)
-        widest = max([*gaps, range(start, LEVEL_LIMIT)], key=len)
-        return Task(self.game, self.engine_mode, len(widest), widest.start)
+def spaces_of(tasks: Mapping[str, Task], engine: str | None) -> dict[str, Spaces]:
+    """Plays a step of each game, so that a missing engine or a faulty game fails before any training."""
+    found: dict[object, Spaces] = {}
+    keys = {name: task.game if task.has_levels else task for name, task in tasks.items()}
+    for name, key in keys.items():
+        if key not in found:
+            with closing(GameEnv(tasks[name], 2, 0, engine)) as env:
+                env.step(env.reset().set("action", torch.zeros(2, dtype=torch.long)))
+                found[key] = env.spaces
+    return {name: found[key] for name, key in keys.items()}

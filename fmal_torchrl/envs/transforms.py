@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import Transform
 
-from fmal_torchrl.checks import real_number
+from fmal_torchrl.core.checks import real_number
 
 
 class ScaleReward(Transform):

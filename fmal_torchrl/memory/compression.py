@@ -1,4 +1,4 @@
-"""Colour frames as WebP files of one size, so that rows still have a fixed number of bytes."""
+"""Frames as WebP files of one size, so that rows still have a fixed number of bytes."""
 
 import bisect
 import functools
@@ -10,11 +10,10 @@ from PIL import Image
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from fmal_torchrl.checks import whole_number
+from fmal_torchrl.core.checks import whole_number
 
 CODE_KEY = "webp"
 LEAST_FRAME_BYTES = 100
-_SIZE_BYTES = 4  # A code starts with the frame's width and height.
 _QUALITIES = (95, 90, 80, 70, 60, 50, 40, 30, 24, 18, 14, 10, 7, 5, 3, 2, 1, 0)
 _CACHED_FRAMES = 4096
 
@@ -26,17 +25,14 @@ def checked_frame_bytes(name: str, frame_bytes: int) -> int:
 
 
 def compress_frames(states: TensorDictBase, frame_bytes: int) -> TensorDictBase:
-    """Replace each uint8 image ``[B, 3, H, W]`` of a flat batch with codes ``[B, frame_bytes]``; 0 changes nothing."""
+    """Replace each uint8 image ``[B, C, H, W]`` of a flat batch with codes ``[B, frame_bytes]``; 0 changes nothing."""
     compressed = states.copy()
     for key, images in states.items(True, True) if frame_bytes else ():
         if images.ndim != 4:
             continue
-        if images.dtype != torch.uint8 or images.shape[1] != 3:
-            raise ValueError(
-                f"Only colour frames [3, H, W] of bytes can be compressed, and {key!r} is {images.dtype} "
-                f"{list(images.shape[1:])}. Leave frame_bytes at 0."
-            )
-        codes = b"".join(_encode(frame, frame_bytes) for frame in images.movedim(1, -1).cpu().numpy())
+        if images.dtype != torch.uint8:
+            raise ValueError(f"Only frames of bytes can be compressed, and {key!r} is {images.dtype}.")
+        codes = b"".join(_encode(frame, frame_bytes) for frame in images.cpu().numpy())
         compressed[CODE_KEY, key] = torch.frombuffer(bytearray(codes), dtype=torch.uint8).view(-1, frame_bytes)
         del compressed[key]
     compressed.filter_empty_()  # A file keeps no empty group, so loaded rows would differ from new ones.
@@ -52,9 +48,15 @@ def decompress_frames(states: TensorDictBase) -> TensorDictBase:
 
 
 def _encode(frame: np.ndarray, frame_bytes: int) -> bytes:
-    """At the best quality that fits. A frame that fits at none is shrunk first."""
-    image, room = Image.fromarray(frame), frame_bytes - _SIZE_BYTES
-    size = np.array(image.size, "<u2").tobytes()
+    """At the best quality that fits. A frame that fits at none is shrunk first.
+
+    A colour frame's code starts with its width and height. Any other is one grey image with a channel under the
+    other, and its code starts with a zero, its channels, its width and its height.
+    """
+    channels, height, width = frame.shape
+    image = Image.fromarray(frame.transpose(1, 2, 0) if channels == 3 else frame.reshape(-1, width))
+    size = np.array([width, height] if channels == 3 else [0, channels, width, height], "<u2").tobytes()
+    room = frame_bytes - len(size)
     while len(_webp(image, 0)) > room:
         image = image.resize((max(1, image.width * 3 // 4), max(1, image.height * 3 // 4)))
     best = bisect.bisect_left(_QUALITIES, True, hi=len(_QUALITIES) - 1, key=lambda q: len(_webp(image, q)) <= room)
@@ -77,5 +79,9 @@ def _decode_all(codes: Tensor) -> Tensor:
 
 @functools.lru_cache(_CACHED_FRAMES)
 def _decode(code: bytes) -> np.ndarray:
-    width, height = np.frombuffer(code[:_SIZE_BYTES], "<u2").tolist()
-    return np.asarray(Image.open(io.BytesIO(code[_SIZE_BYTES:]), formats=["WEBP"]).resize((width, height)))
+    """As ``[H, W, C]``."""
+    first, second, width, height = np.frombuffer(code[:8], "<u2").tolist()
+    if first:
+        return np.asarray(Image.open(io.BytesIO(code[4:]), formats=["WEBP"]).resize((first, second)))
+    sheet = Image.open(io.BytesIO(code[8:]), formats=["WEBP"]).convert("L").resize((width, second * height))
+    return np.asarray(sheet).reshape(second, height, width).transpose(1, 2, 0)

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from fmal_torchrl.frames import take_rows
+from fmal_torchrl.core.frames import take_rows
 from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
 
 _CANDIDATES_PER_STATE = 16

@@ -8,10 +8,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from fmal_torchrl.checks import real_number
+from fmal_torchrl.core.checks import real_number
+from fmal_torchrl.core.modules import copy_of, device_of, plain_modes, require_keys
 from fmal_torchrl.memory.storage import TaskName
-from fmal_torchrl.modules import copy_of, device_of, plain_modes
-from fmal_torchrl.objectives.actor import actor_logits, find_logits_key, require_keys
+from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32
 
 

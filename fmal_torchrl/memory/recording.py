@@ -8,8 +8,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from fmal_torchrl.episodes import play_round
-from fmal_torchrl.frames import on_cpu, pack_frames, take_rows, zero_rows
+from fmal_torchrl.core.episodes import play_round
+from fmal_torchrl.core.frames import blank_rows, on_cpu, pack_frames, take_rows
 from fmal_torchrl.objectives.actor import actor_feature_maps, find_logits_key
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32, attention_map, direction
 
@@ -41,7 +41,7 @@ def draw_states(policy: TensorDictModuleBase, env: EnvBase, count: int, episodes
         order = order[_turn_in_group(candidates[group][order]).argsort(stable=True)]
     chosen = candidates[order[:count]]
     # Only the chosen states are copied, so that recording needs little more room than the reservoirs.
-    states = zero_rows(reservoirs[0], count)
+    states = blank_rows(reservoirs[0], count)
     for index, reservoir in enumerate(reservoirs):
         here = (chosen["round"] == index).nonzero().squeeze(1)
         states[here] = take_rows(reservoir, chosen["row"][here])
@@ -85,7 +85,7 @@ def _draw_round(policy: TensorDictModuleBase, env: EnvBase, per_episode: int) ->
             state = step.select(*policy.in_keys).set("action", step[env.action_key])
             rows = playing[kept] * per_episode + slot[kept]
             if time == 0:
-                reservoir.update(zero_rows(on_cpu(state), len(filled)))
+                reservoir.update(blank_rows(on_cpu(state), len(filled)))
             reservoir[rows] = on_cpu(take_rows(state, playing[kept]))
             filled[rows] = True
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import RandomSampler, Storage
 
-from fmal_torchrl.frames import channels_last, take_rows
+from fmal_torchrl.core.frames import channels_last, take_rows
 from fmal_torchrl.memory.compression import CODE_KEY, compress_frames, decompress_frames
 
 TaskName = str | int

@@ -13,22 +13,21 @@ from torch import Tensor, nn
 from torchrl.data import ImmutableDatasetWriter, TensorDictReplayBuffer
 from torchrl.envs import EnvBase
 
-from fmal_torchrl.checks import choice, real_number, whole_number
-from fmal_torchrl.files import read_tensors, write_tensors
-from fmal_torchrl.frames import on_cpu, pack_frames
+from fmal_torchrl.core.checks import choice, real_number, whole_number
+from fmal_torchrl.core.files import read_tensors, write_tensors
+from fmal_torchrl.core.frames import on_cpu, pack_frames
+from fmal_torchrl.core.modules import device_of, evaluating, plain_modes, require_keys
+from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
 from fmal_torchrl.memory.coverage import candidates_for, covering_states
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.storage import EvenSampler, TaskName, TaskStorage, split_by_task
 from fmal_torchrl.memory.teachers import FITTED_STATES, make_teacher, shrink_teacher
-from fmal_torchrl.modules import device_of, evaluating, plain_modes
-from fmal_torchrl.objectives.actor import require_keys
 from fmal_torchrl.objectives.attention import direction
 from fmal_torchrl.objectives.features import layer_name
 from fmal_torchrl.objectives.inspection import require_usable
-from fmal_torchrl.seeding import derive_seed, private_random_stream
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SELECTIONS = ("even", "coverage")
 DEFAULT_PER_TASK = 2048
 _FITTED_PER_EPISODE = 16
@@ -45,7 +44,7 @@ class TaskMemory(TensorDictReplayBuffer):
         total: instead, a number of states that all tasks share equally.
         features: also keep ``features``, the CNN's output scaled to unit norm, for :class:`FeatureMatchingLoss`.
         maps: keep ``attention_map``, which only :class:`FeatureAttentionLoss` reads.
-        frame_bytes: if not 0, keep each colour frame as a lossy WebP of this size, and maps and logits in float16.
+        frame_bytes: if not 0, keep each frame as a lossy WebP of this size, and maps and logits in float16.
         selection: ``"even"``, or ``"coverage"`` for the states of a larger even draw that stand best for the rest.
         teacher_share: up to this share of a task's bytes holds a compressed copy of its network in place of states,
             for :func:`consolidate_policy`.

@@ -16,7 +16,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fmal_torchrl.modules import copy_of
+from fmal_torchrl.core.modules import copy_of
 from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
 from fmal_torchrl.objectives.attention import action_indices
 

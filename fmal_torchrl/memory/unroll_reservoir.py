@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from fmal_torchrl.checks import whole_number
-from fmal_torchrl.frames import on_cpu, take_rows, zero_rows
+from fmal_torchrl.core.checks import whole_number
+from fmal_torchrl.core.frames import blank_rows, on_cpu, take_rows
+from fmal_torchrl.core.seeding import derive_seed
 from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
-from fmal_torchrl.seeding import derive_seed
 
 
 class UnrollReservoir:
@@ -17,7 +17,7 @@ class UnrollReservoir:
     Args:
         budget: the most bytes to keep.
         unroll: the transitions of an unroll. One more step is kept, to bootstrap from.
-        frame_bytes: if not 0, keep each uint8 colour frame as a lossy WebP of this size.
+        frame_bytes: if not 0, keep each uint8 frame as a lossy WebP of this size.
         seed: decides what is kept and sampled.
     """
 
@@ -89,7 +89,7 @@ class UnrollReservoir:
         if needed > self.budget:
             raise ValueError(f"A budget of {self.budget:,} bytes holds no unroll of {needed:,}.")
         with torch.inference_mode(False):  # Later rollouts may be offered outside it.
-            self._steps = zero_rows(on_cpu(steps[:1]), self.budget // needed * self.length)
+            self._steps = blank_rows(on_cpu(steps[:1]), self.budget // needed * self.length)
 
     def _filled(self) -> TensorDictBase:
         return self._steps[: len(self) * self.length]

@@ -1,20 +1,22 @@
 """What the training loop asks of a method."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.memory.task_memory import TaskMemory
-from fmal_torchrl.models.networks import Agent
-from fmal_torchrl.modules import device_of
+from fmal_torchrl.methods.attributes import Attributes
+from fmal_torchrl.methods.parameters import new_parameters
+from fmal_torchrl.models.agent import Agent
 
 # Takes a number of episodes, and makes the task's environment with a fitting number of games side by side.
 MakeEnv = Callable[[int], EnvBase]
@@ -24,24 +26,31 @@ MakeEnv = Callable[[int], EnvBase]
 class Run:
     """What a method gets to work with."""
 
-    config: RunConfig
+    config: Any  # Every option of the run, as in `config.ppo.gamma`.
     agent: Agent
     actor: TensorDictModuleBase
     tasks: int  # The number of distinct tasks.
     memory: TaskMemory  # Recorded after each task if some method sets `stores_states`.
     budget: int  # The bytes that a method with `has_own_store` may fill.
+    options: Mapping[str, Any]  # The values of this method's own options.
+    scratch: SimpleNamespace = field(default_factory=SimpleNamespace)  # Neither saved nor counted.
+    logged: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """MLflow gets the mean of the values since the last update, as ``train/method/NAME``."""
+        self.logged[name].append(torch.as_tensor(value).detach().float().mean())
 
 
 class Method:
-    """Plain PPO. A subclass overrides the steps in which it does more.
+    """Plain PPO. A subclass overrides the steps in which it does more; they are listed in the order of a run.
 
     Every attribute that a subclass sets goes into checkpoints, and its tensors count towards ``memory_bytes``.
-    Attributes may be tensors, numbers, text, and lists, tuples and dicts of those. An object with
-    ``state_dict()`` and ``load_state_dict()`` may be one too, if ``__init__`` creates it.
+    Attributes may be tensors, arrays, numbers, text, parts of the agent or copies of it, and containers of those.
+    Any other object needs ``state_dict()`` and ``load_state_dict()``, and ``__init__`` must create it.
 
     Attributes:
-        options: the method's own ``custom.*`` options, with their defaults.
-        reads: the options and sections of the config that decide its results, for telling variants apart.
+        options: the method's own options, each a default or an ``option(default, meaning, low=, high=)``.
+        reads: the other options and sections that decide its results, for telling variants apart.
         stores_states: it reads ``run.memory``.
         stores_features: the rows of ``run.memory`` need ``features``.
         stores_maps: they need ``attention_map``. Rows with exact frames have it anyway, for the analyses.
@@ -50,7 +59,7 @@ class Method:
         plain_first_task: it learns the first task as PPO does, and so can start from another method's.
     """
 
-    options: ClassVar[Mapping[str, float | int | bool | str]] = {}
+    options: ClassVar[Mapping[str, Any]] = {}
     reads: ClassVar[tuple[str, ...]] = ()
     stores_states: ClassVar[bool] = False
     stores_features: ClassVar[bool] = False
@@ -67,64 +76,60 @@ class Method:
         """What it will keep whatever the budget. This is taken from the budget first."""
         return 0
 
-    def loss(self, rl_loss: LossModule, task: str) -> LossModule:
-        """The loss to train ``task`` with. What it adds to ``rl_loss`` must not depend on the minibatch."""
-        return rl_loss
-
-    def observe(self, rollout: TensorDictBase) -> None:
-        """Sees each rollout ``[N, T]`` after its update. Copy what you keep: the next rollout overwrites it."""
-
-    def remember(self, task: str, make_env: MakeEnv) -> None:
-        """Keep something of a finished task."""
-
-    def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
-        """As :meth:`deliver`, but earlier: the last task can still be played, and is not yet remembered."""
-        return actor
-
-    def deliver(self, actor: TensorDictModuleBase) -> TensorDictModuleBase:
-        """The policy that the run ends with: ``actor`` itself, or a changed copy."""
-        return actor
-
     def network_for(self, task: str, trained: Sequence[str]) -> int:
         """Which network plays and learns ``task``: the one from after this many of the ``trained`` tasks."""
         return len(trained)
 
+    def begin_task(self, task: str) -> None:
+        """Runs once before a task's first rollout, after any redrawing of the output layers."""
+
+    def loss(self, rl_loss: LossModule, task: str) -> LossModule:
+        """The loss to train ``task`` with. This runs after :meth:`begin_task`, and again after a resume."""
+        return rl_loss
+
+    def trained_parameters(self) -> Iterable[nn.Parameter]:
+        """Those that the optimiser steps beside the agent's: by default, of attributes that are parameters or modules.
+
+        A copy of the agent's layers is taken for a frozen teacher, unless an override names its parameters.
+        """
+        return new_parameters(vars(self), self.run.agent)
+
+    def minibatch_terms(self, minibatch: TensorDictBase) -> Mapping[str, Tensor]:
+        """Weighted scalars named ``loss_*``, and any diagnostics, from the whole minibatch of an optimiser step."""
+        return {}
+
+    def before_step(self) -> None:
+        """May change each ``grad``. Clipping and the optimiser's step follow."""
+
+    def after_step(self) -> None:
+        """Runs after each optimiser step."""
+
+    def observe(self, rollout: TensorDictBase) -> None:
+        """Sees each rollout ``[N, T]`` after its update. Copy what you keep: the next rollout overwrites it."""
+
+    def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
+        """As :meth:`deliver`, but earlier: the finished task can still be played, and is not yet remembered."""
+        return actor
+
+    def remember(self, task: str, make_env: MakeEnv) -> None:
+        """Keep something of a finished task. What this does to ``run.agent`` stays."""
+
+    def deliver(self, actor: TensorDictModuleBase) -> TensorDictModuleBase:
+        """The policy for all tasks so far, after each task. ``actor`` is a copy, so training goes on unchanged."""
+        return actor
+
     @property
     def nbytes(self) -> int:
         """The bytes that it keeps besides ``run.memory``."""
-        return sum(
-            value.nbytes if hasattr(value, "nbytes") else _tensor_bytes(_state_of(value))
-            for value in self._kept().values()
-        )
+        return Attributes(self.run).nbytes(vars(self))
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: (_has_state(value), _state_of(value)) for name, value in self._kept().items()}
+        attributes = Attributes(self.run)
+        return {name: {"saved": attributes.saved(value)} for name, value in vars(self).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        for name, (is_object, state) in state_dict.items():
-            if not is_object:
-                setattr(self, name, tree_map_only(Tensor, lambda values: values.to(device_of(self.run.agent)), state))
-            elif _has_state(owner := getattr(self, name, None)):
-                owner.load_state_dict(state)  # type: ignore[union-attr]
-            else:
-                raise ValueError(f"To resume, {type(self).__name__}.__init__ must create the object self.{name}.")
-
-    def _kept(self) -> dict[str, Any]:
-        shared = (self.run, *vars(self.run).values())
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if isinstance(value, int) or not any(value is other for other in shared)
-        }
-
-
-def _has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def _state_of(value: Any) -> Any:
-    return value.state_dict() if _has_state(value) else value
-
-
-def _tensor_bytes(state: Any) -> int:
-    return sum(leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
+        attributes = Attributes(self.run)
+        for name, stored in state_dict.items():
+            present = getattr(self, name, None)
+            state = stored["saved"] if isinstance(stored, dict) else attributes.migrated(stored, present)
+            setattr(self, name, attributes.restored(state, present, f"{type(self).__name__}.{name}"))

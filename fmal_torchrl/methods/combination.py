@@ -1,139 +1,168 @@
-"""The parts of a method working as one, within one byte budget."""
+"""The parts of a method working as one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.config.schema import RunConfig, flatten
-from fmal_torchrl.memory.task_memory import TaskMemory
+from fmal_torchrl.core.options import flatten
+from fmal_torchrl.core.user_code import identity
+from fmal_torchrl.methods.attributes import Attributes
 from fmal_torchrl.methods.base import MakeEnv, Method, Run
+from fmal_torchrl.methods.budget import count_stores, divide_budget, replays
 from fmal_torchrl.methods.names import FINISHING, find_parts, name_of
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.methods.own_options import deciding_settings, declared
+from fmal_torchrl.methods.parameters import new_parameters
+from fmal_torchrl.models.agent import Agent
+from fmal_torchrl.objectives.composed import ComposedLoss
 
-_RECORDING = {"memory.budget", "memory.episodes", "memory.frame_bytes", "memory.selection"}
+
+def overrides(kinds: Iterable[type[Method]], hook: str) -> bool:
+    return any(getattr(kind, hook) is not getattr(Method, hook) for kind in kinds)
 
 
 class Combination:
-    """Has the steps of a :class:`Method`, and runs each part's in turn.
+    """Has the steps of a :class:`Method`, and runs each part's in turn."""
 
-    Parts that replay states share one memory. It and any part's own store get equal shares of what
-    the parts' fixed needs leave of ``memory.budget``.
-    """
+    def __init__(self, config: Any, agent: Agent, tasks: int) -> None:
+        self._config, self._agent, self._actor, self._kinds = config, agent, agent.actor(), find_parts(config.method)
+        kinds, values = self._kinds.values(), flatten(config)
+        self.stores_states, self.stores = replays(kinds), count_stores(kinds)
+        self.concludes = overrides(kinds, "conclude")
+        self.memory, share = divide_budget(config, kinds, agent, tasks)
+        self.parts: dict[str, Method] = {}
+        for name, own in declared(self._kinds).items():
+            options, view = {option: values[key] for option, (key, _) in own.items()}, copy.copy(config)
+            view.custom = config.custom | options
+            self.parts[name] = self._kinds[name](Run(view, agent, self._actor, tasks, self.memory, share, options))
+        self._made_at_first = self._objects()
 
-    def __init__(self, config: RunConfig, agent: Agent, tasks: int) -> None:
-        classes, actor = find_parts(config.method), agent.actor()
-        kinds = classes.values()
-        self.stores_states, self.stores = any(kind.stores_states for kind in kinds), _count_stores(kinds)
-        fixed = sum(kind.fixed_bytes(actor, tasks) for kind in kinds)
-        share = (config.memory.budget - fixed) // max(self.stores, 1)
-        rows: dict[str, Any] = {
-            "features": any(kind.stores_features for kind in kinds),
-            "maps": not config.memory.frame_bytes or any(kind.stores_states and kind.stores_maps for kind in kinds),
-            "frame_bytes": config.memory.frame_bytes,
-        }
-        state_bytes = _state_bytes(actor, TaskMemory(1, **rows))
-        least = fixed + self.stores_states * self.stores * tasks * state_bytes
-        if config.memory.budget < least:
-            raise ValueError(
-                f"On {tasks} tasks, method={config.method} needs a memory.budget of at least {least:,} bytes, "
-                f"not {config.memory.budget:,}."
-            )
-        total = max(share // state_bytes, 1)
-        rows["teacher_share"] = teacher_share(config, kinds)
-        self.memory = TaskMemory(total=total, selection=config.memory.selection, seed=config.seed, **rows)
-        self._run = Run(config, agent, actor, tasks, self.memory, share)
-        self.parts = {name: kind(self._run) for name, kind in classes.items()}
+    def network_for(self, task: str, trained: Sequence[str]) -> int:
+        return min((part.network_for(task, trained) for part in self.parts.values()), default=len(trained))
+
+    def begin_task(self, task: str) -> None:
+        for part in self.parts.values():
+            part.begin_task(task)
 
     def loss(self, rl_loss: LossModule, task: str) -> LossModule:
         for part in self.parts.values():
             rl_loss = part.loss(rl_loss, task)
+            if overrides([type(part)], "minibatch_terms"):
+                rl_loss = _WithMinibatchTerms(rl_loss, part.minibatch_terms)
         return rl_loss
+
+    def trained_parameters(self, loss: LossModule) -> list[nn.Parameter]:
+        """Those of the parts and of ``loss`` that are not the agent's."""
+        found = [each for part in self.parts.values() for each in part.trained_parameters()]
+        found += new_parameters({"loss": loss}, self._agent)
+        agents = set(self._agent.parameters())
+        return [each for each in dict.fromkeys(found) if each.requires_grad and each not in agents]
+
+    def before_step(self) -> None:
+        for part in self.parts.values():
+            part.before_step()
+
+    def after_step(self) -> None:
+        for part in self.parts.values():
+            part.after_step()
 
     def observe(self, rollout: TensorDictBase) -> None:
         for part in self.parts.values():
             part.observe(rollout)
 
+    def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
+        for name, part in self.parts.items():
+            actor = _checked(part.conclude(actor, task, make_env), f"{name}.conclude")
+        return actor
+
     def remember(self, task: str, make_env: MakeEnv) -> None:
         if self.stores_states:
-            episodes = self._run.config.memory.episodes
+            episodes = self._config.memory.episodes
             with closing(make_env(episodes)) as env:
-                self.memory.record(self._run.actor, env, task, episodes=episodes)
+                self.memory.record(self._actor, env, task, episodes=episodes)
         for part in self.parts.values():
             part.remember(task, make_env)
 
-    def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
-        for part in self.parts.values():
-            actor = part.conclude(actor, task, make_env)
-        return actor
-
     def deliver(self, actor: TensorDictModuleBase) -> TensorDictModuleBase:
-        for part in self.parts.values():
-            actor = part.deliver(actor)
+        for name, part in self.parts.items():
+            actor = _checked(part.deliver(actor), f"{name}.deliver")
         return actor
 
-    def network_for(self, task: str, trained: Sequence[str]) -> int:
-        return min((part.network_for(task, trained) for part in self.parts.values()), default=len(trained))
+    def take_logged(self) -> dict[str, float]:
+        """The mean of each value that was logged since the last call. A name that two parts use gets the part's."""
+        logs = {name: part.run.logged for name, part in self.parts.items()}
+        means = {}
+        for name, log in logs.items():
+            for key, values in log.items():
+                shared = sum(key in other for other in logs.values()) > 1
+                means[f"{name.rpartition(':')[2]}/{key}" if shared else key] = torch.stack(values).mean().item()
+        for log in logs.values():
+            log.clear()
+        return means
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values()) + self.memory.nbytes
 
     def state_dict(self) -> dict[str, Any]:
+        for name, attribute in self._objects() - self._made_at_first:
+            warnings.warn(
+                f"This run cannot resume or be extended unless {name}.__init__ creates the object in self.{attribute}.",
+                stacklevel=1,
+            )
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         return {"memory": self.memory.state_dict(), "parts": parts}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         # In a run with more tasks than the saved one, the fixed needs may leave fewer states.
         self.memory.load_state_dict(state_dict["memory"] | {"total": self.memory.total})
-        for name, part in self.parts.items():
-            part.load_state_dict(state_dict["parts"][name])
+        for name, state in state_dict["parts"].items():
+            self.parts[identity(name)].load_state_dict(state)
 
-    def describe(self, *, adapted: bool = True) -> dict[str, Any]:
-        """The name, deciding settings and bytes of this method, or of the one that its training alone amounts to."""
-        parts = {name: part for name, part in self.parts.items() if adapted or name not in FINISHING}
-        kinds = [type(part) for part in parts.values()]
-        name, replays = name_of(parts), any(kind.stores_states for kind in kinds)
+    def describe(self, sequence: Sequence[str], *, adapted: bool = True, altered: bool = False) -> dict[str, Any]:
+        """The name, deciding settings and bytes of this method, or of the one that its training alone amounts to.
+
+        ``altered`` says that remembering the last task changed the network.
+        """
+        kinds = {name: kind for name, kind in self._kinds.items() if adapted or name not in FINISHING}
+        name, has_states, classes = name_of(kinds), replays(kinds.values()), kinds.values()
         # On their own, the other parts might have had a larger store, or have delivered a changed policy.
-        changes_policy = concludes(kinds) or any(kind.deliver is not Method.deliver for kind in kinds)
-        less_room = _count_stores(kinds) not in (0, self.stores) or (replays and self.memory.teacher_share)
+        changes_policy = altered or overrides(classes, "conclude") or overrides(classes, "deliver")
+        less_room = count_stores(classes) not in (0, self.stores) or (has_states and self.memory.teacher_share)
         if not adapted and (changes_policy or less_room):
             name = f"{name_of(self.parts)} unadapted"
-        settings = deciding_settings(self._run.config, kinds)
-        if replays and self.memory.teacher_share:
+        settings = deciding_settings(self._config, kinds, self._kinds)
+        if has_states and self.memory.teacher_share:
             settings["consolidate.teacher_share"] = self.memory.teacher_share
-        return {
-            "method": name,
-            "settings": settings,
-            "memory_bytes": sum(part.nbytes for part in parts.values()) + self.memory.nbytes * replays,
-        }
+        other_networks = len({self.network_for(task, sequence) for task in set(sequence)}) - 1
+        kept = sum(self.parts[part].nbytes for part in kinds) + self.memory.nbytes * has_states
+        kept += other_networks * sum(parameter.nbytes for parameter in self._actor.parameters())
+        return {"method": name, "settings": settings, "memory_bytes": kept}
+
+    def _objects(self) -> Counter[tuple[str, str]]:
+        counts = {name: Attributes(part.run).unrestorable(vars(part)) for name, part in self.parts.items()}
+        return Counter({(name, attribute): count for name, own in counts.items() for attribute, count in own.items()})
 
 
-def deciding_settings(config: RunConfig, kinds: Iterable[type[Method]]) -> dict[str, Any]:
-    """The options outside the protocol that the results of these parts depend on."""
-    read = {"fresh_outputs"}
-    for kind in kinds:
-        read |= {*kind.reads, *(f"custom.{name}" for name in kind.options)}
-        read |= _RECORDING if kind.stores_states else set()
-        read |= {"memory.budget"} if kind.has_own_store else set()
-    return {key: value for key, value in flatten(config).items() if {key, key.partition(".")[0]} & read}
+class _WithMinibatchTerms(ComposedLoss):
+    def __init__(self, rl_loss: LossModule, terms: Callable[[TensorDictBase], Mapping[str, Tensor]]) -> None:
+        super().__init__(rl_loss)
+        self._terms = terms
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # An actor that is called on the batch overwrites its actions.
+        return self._with_added(self.rl_loss(tensordict), self._terms(tensordict.copy()))
 
 
-def teacher_share(config: RunConfig, kinds: Iterable[type[Method]]) -> float:
-    return config.consolidate.teacher_share if any(kind.stores_teachers for kind in kinds) else 0.0
-
-
-def concludes(kinds: Iterable[type[Method]]) -> bool:
-    """Whether the delivered policy depends on the memory as it was before the last task joined it."""
-    return any(kind.conclude is not Method.conclude for kind in kinds)
-
-
-def _count_stores(kinds: Iterable[type[Method]]) -> int:
-    kinds = list(kinds)
-    return any(kind.stores_states for kind in kinds) + sum(kind.has_own_store for kind in kinds)
-
-
-def _state_bytes(actor: TensorDictModuleBase, memory: TaskMemory) -> int:
-    blank = {"pixels": torch.zeros(1, 3, 64, 64, dtype=torch.uint8), "action": torch.zeros(1, dtype=torch.long)}
-    memory.add_task(actor, TensorDict(blank, [1]), "blank")
-    return memory.nbytes
+def _checked(policy: object, hook: str) -> TensorDictModuleBase:
+    if not isinstance(policy, TensorDictModuleBase):
+        raise ValueError(f"{hook} must return an actor, not {type(policy).__name__}.")
+    return policy

@@ -1,49 +1,56 @@
 """From the text of ``method=`` to the classes that it combines."""
 
-import functools
-import pkgutil
-import runpy
+import difflib
+import re
+import warnings
 from collections.abc import Iterable
 
-from fmal_torchrl.checks import choice
+from fmal_torchrl.core.checks import choice
+from fmal_torchrl.core.user_code import identity, is_address, load, normalised
+from fmal_torchrl.methods import clear, der, distill, ewc, fam, fm, fmal_plus, lm, online_ewc, specialists
 from fmal_torchrl.methods.base import Method
-from fmal_torchrl.methods.clear import CLEAR
-from fmal_torchrl.methods.consolidation import Consolidation
-from fmal_torchrl.methods.ewc import EWC, OnlineEWC
-from fmal_torchrl.methods.logit_matching import LogitMatching
-from fmal_torchrl.methods.rehearsal import DarkExperienceReplay, Distillation, FeatureAttention, FeatureMatching
-from fmal_torchrl.methods.specialists import Specialists
 
 PARTS: dict[str, type[Method]] = {
-    "fam": FeatureAttention,
-    "fm": FeatureMatching,
-    "distill": Distillation,
-    "der": DarkExperienceReplay,
-    "clear": CLEAR,
-    "ewc": EWC,
-    "online_ewc": OnlineEWC,
-    "fmal_plus": Consolidation,
-    "lm": LogitMatching,
-    "specialists": Specialists,
+    "fam": fam.FeatureAttention,
+    "fm": fm.FeatureMatching,
+    "distill": distill.Distillation,
+    "der": der.DarkExperienceReplay,
+    "clear": clear.CLEAR,
+    "ewc": ewc.EWC,
+    "online_ewc": online_ewc.OnlineEWC,
+    "fmal_plus": fmal_plus.Consolidation,
+    "lm": lm.LogitMatching,
+    "specialists": specialists.Specialists,
 }
 ALIASES: dict[str, tuple[str, ...]] = {"fmal": ("fam", "lm"), "finetune": (), "fm_lm": ("fm", "lm")}
-FINISHING = ("fmal_plus", "lm")  # These act only once all training is over.
+FINISHING = ("fmal_plus", "lm")  # These change what is delivered, and never the training.
 METHODS = (*ALIASES, *PARTS)
-USERS_PACKAGES = {"<run_path>"}  # What `__name__` starts with in the users' code that has been loaded.
+_WORD = re.compile(r"[^+]*[/\\][^:]*:[^+]*|[^+]+")  # A folder's name may have a plus in it.
 
 
-def find_parts(text: str) -> dict[str, type[Method]]:
-    """The parts of ``a+b+...`` by name, in an order that does not depend on how it was written."""
+def part_names(method: str) -> list[str]:
+    """The names and addresses in ``a+b+...``, in an order that does not depend on how it was written."""
     names: set[str] = set()
-    for word in map(str.strip, text.split("+")):
-        name = word if ":" in word else choice("method", word.replace("-", "_"), METHODS)
+    for word in map(str.strip, _WORD.findall(method) or [method]):
+        name = normalised(word) if is_address(word) else choice("method", word.replace("-", "_"), METHODS)
         names.update(ALIASES.get(name, [name]))
     if "specialists" in names and len(names) > 1:
         raise ValueError("specialists share nothing between tasks, so they combine with no other method.")
     if {"ewc", "online_ewc"} <= names:
         raise ValueError("Choose one of ewc and online_ewc.")
-    own = {name: _import_method(name) for name in sorted(names - PARTS.keys())}
-    return own | {name: part for name, part in PARTS.items() if name in names}
+    if len({*map(identity, names)}) < len(names):
+        raise ValueError(f"method={method} has two parts with one file name and class name. Rename one.")
+    return sorted(names - PARTS.keys(), key=identity) + [name for name in PARTS if name in names]
+
+
+def find_parts(method: str) -> dict[str, type[Method]]:
+    """The classes by name. This runs a user's code, which is named without its folder."""
+    return {identity(name): PARTS.get(name) or _load_method(name) for name in part_names(method)}
+
+
+def is_built_in(method: str) -> bool:
+    """Only of a built-in method do we know which options it reads, and what it does to the network."""
+    return not is_address(method)
 
 
 def name_of(parts: Iterable[str]) -> str:
@@ -52,20 +59,21 @@ def name_of(parts: Iterable[str]) -> str:
     return next((alias for alias, meaning in ALIASES.items() if meaning == parts), "+".join(parts))
 
 
+def without_folders(method: str) -> str:
+    return "+".join(map(identity, _WORD.findall(method)))
+
+
 def short_name(method: str) -> str:
     """With a user's own parts named by their class alone."""
-    return "+".join(part.rpartition(":")[2] for part in method.split("+"))
+    return "+".join(word.rpartition(":")[2] for word in _WORD.findall(method))
 
 
-@functools.cache
-def _import_method(address: str) -> type[Method]:
-    source, _, name = address.rpartition(":")
-    if not source.endswith(".py"):
-        USERS_PACKAGES.add(source.partition(".")[0])
-    try:
-        found = runpy.run_path(source).get(name) if source.endswith(".py") else pkgutil.resolve_name(address)
-    except (ImportError, AttributeError, OSError) as error:
-        raise ValueError(f"Cannot load the method {address}: {error}. Write file.py:Class or module:Class.") from error
+def _load_method(address: str) -> type[Method]:
+    found = load(address, "method")
     if not (isinstance(found, type) and issubclass(found, Method)):
-        raise ValueError(f"{source} has no subclass of fmal_torchrl.methods.Method named {name!r}.")
+        raise ValueError(f"{address} is no subclass of fmal_torchrl.methods.Method.")
+    hooks = [name for name in vars(Method) if getattr(found, name) is getattr(Method, name) and name[0] != "_"]
+    for name in (name for name in vars(found) if not hasattr(Method, name) and name[0] != "_"):
+        for hook in difflib.get_close_matches(name, hooks, n=1, cutoff=0.85):
+            warnings.warn(f"Nothing calls {address}.{name}. Did you mean {hook}?", stacklevel=1)
     return found

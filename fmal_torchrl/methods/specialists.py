@@ -12,8 +12,3 @@ class Specialists(Method):
 
     def network_for(self, task: str, trained: Sequence[str]) -> int:
         return max((count for count, name in enumerate(trained, 1) if name == task), default=0)
-
-    @property
-    def nbytes(self) -> int:
-        """The networks beyond the one that every method has."""
-        return (self.run.tasks - 1) * sum(parameter.nbytes for parameter in self.run.actor.parameters())

@@ -1,57 +1,154 @@
-"""Saving and loading the recipe's networks."""
+"""Saving and loading the recipe's networks, by the names of their layers."""
 
 import os
+from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import ProbabilisticActor
 
-from fmal_torchrl.files import read_tensors, write_tensors
-from fmal_torchrl.models.networks import Agent, Cnn
-from fmal_torchrl.seeding import private_random_stream
+from fmal_torchrl.core.files import read_tensors, write_tensors
+from fmal_torchrl.core.modules import device_of, evaluating
+from fmal_torchrl.core.seeding import private_random_stream
+from fmal_torchrl.core.spaces import Spaces
+from fmal_torchrl.core.user_code import address_for, giving, identity, is_address
+from fmal_torchrl.models.agent import Agent, Cnn
 
-FORMAT_VERSION = 1
-
-
-def save_policy(module: nn.Module, network: str, path: Path) -> None:
-    """Write an :class:`Agent`, its actor, or an adapted copy of that."""
-    write_tensors(path, "policy", FORMAT_VERSION, _stable_names(module).state_dict(), network=network)
+FORMAT_VERSION = 2
+_FORMAT_1 = {"frame": [3, 64, 64], "actions": 15, "whole": True}
+_PROBES = 32
 
 
 def stage_file(out: Path, tasks_trained: int) -> Path:
-    """Where a run keeps its unadapted network from after that many tasks."""
+    """Where a run keeps its learner from after that many tasks."""
     return out / f"stages/{tasks_trained}.safetensors"
 
 
+def boundary_file(out: Path, tasks_trained: int) -> Path:
+    """Where it keeps the policy that it delivered then."""
+    return out / f"delivered/{tasks_trained}.safetensors"
+
+
 def delivered_file(out: Path, task: str) -> Path:
-    """The task's own policy if the run delivered one for it, and otherwise ``out``."""
+    """The task's own final policy if the run delivered one for it, and otherwise ``out``."""
     own = out / f"policies/{task}.safetensors"
     return own if own.exists() else out
 
 
-def load_agent(path: Path, precision: torch.dtype = torch.float32) -> Agent:
+def behaviour(policy: TensorDictModuleBase, spaces: Spaces) -> Tensor:
+    """A policy's logits and sampled action on a few fixed frames, which are equal for equal policies."""
+    with private_random_stream(0), torch.no_grad(), evaluating(policy), set_exploration_type(ExplorationType.RANDOM):
+        brightest = 2 ** (1 + torch.arange(_PROBES).view(-1, 1, 1, 1) % 8)  # Symbolic frames are dark.
+        pixels = (torch.randint(256, (_PROBES, *spaces.frame)) % brightest).byte()
+        played = policy(TensorDict(pixels=pixels.to(device_of(policy)), batch_size=[_PROBES]))
+    return torch.cat([played[key].view(_PROBES, -1).float().cpu() for key in ("logits", "action") if key in played], 1)
+
+
+def save_policy(policy: Agent | TensorDictModuleBase, agent: Agent, path: Path) -> None:
+    """Write ``agent``, or a policy made from its actor."""
+    played = behaviour(policy.actor() if isinstance(policy, Agent) else policy, agent.spaces)
+    with private_random_stream(0):
+        twin = Agent(agent.network, agent.spaces)
+    details: dict[str, Any] = {"network": identity(agent.network), **vars(agent.spaces), "whole": False}
+    try:
+        layers = _by_name(policy)
+        # As attributes, pruned and parametrised weights are the values in effect.
+        weights = {name: attrgetter(name)(layers) for name in twin.state_dict() if name.partition(".")[0] in layers}
+        twin.load_state_dict(twin.value_output.state_dict(prefix="value_output.") | weights)
+    except AttributeError, RuntimeError:
+        weights = policy.state_dict()
+    else:
+        if is_address(agent.network):
+            details["logits"] = behaviour(twin.actor(), agent.spaces)[:, :-1].tolist()
+        twin.cnn.precision = twin.hidden.precision = agent.cnn.precision
+        twin.cnn.on_onednn = agent.cnn.on_onednn
+        replayed = behaviour(twin.to(device_of(agent)).actor(), agent.spaces)
+        details["whole"] = replayed.shape == played.shape and replayed.allclose(played, 1e-4, 1e-6, equal_nan=True)
+    write_tensors(path, "policy", FORMAT_VERSION, weights, **details)
+
+
+def is_whole(path: Path) -> bool:
+    """Whether the file holds all that its policy did."""
+    return _read_policy(path)[1]["whole"]
+
+
+def stored_network(path: Path) -> str:
+    return _read_policy(path)[1]["network"]
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    return _read_policy(path)[0]
+
+
+def load_agent(
+    path: Path, precision: torch.dtype = torch.float32, network: str | None = None, weights_only: bool = False
+) -> Agent:
     """The network in a policy file. Its value layer is untrained unless a whole agent was saved."""
+    tensors, details = _read_policy(path)
+    if not (details["whole"] or weights_only):
+        raise ValueError(
+            f"The method changed more than weights in the policy of {path}, and a file holds no code. "
+            "load_policy(..., weights_only=True) gives the plain network with those weights."
+        )
+    if is_address(stored := details["network"]) and not is_address(network or ""):
+        raise ValueError(
+            f"The policy in {path} has the CNN {stored}, and opening a file never imports code. Name it: "
+            f"load_policy(..., network={stored!r})"
+        )
+    with private_random_stream(0):
+        spaces = Spaces(tuple(details["frame"]), details["actions"])
+        agent = Agent(network if network and is_address(stored) else stored, spaces)
+    try:
+        agent.load_state_dict(agent.value_output.state_dict(prefix="value_output.") | tensors)
+    except RuntimeError as error:
+        raise ValueError(f"The weights in {path} do not fit network={agent.network}: {error}") from error
+    if "logits" in details:
+        saved = torch.tensor(details["logits"])
+        if not behaviour(agent.actor(), spaces)[:, :-1].allclose(saved, atol=1e-3 * saved.abs().max().item()):
+            raise ValueError(f"network={network} takes the weights in {path}, but computes other logits with them.")
+    agent.cnn.precision = agent.hidden.precision = precision
+    return agent
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    device: torch.device | str = "cpu",
+    *,
+    network: str | Callable[..., nn.Module] | None = None,
+    weights_only: bool = False,
+) -> ProbabilisticActor:
+    """The actor that a run delivered, from the run's folder, or the one in any policy file.
+
+    It reads uint8 ``pixels`` and writes ``logits`` and a sampled ``action``, in float32 and in evaluation mode.
+
+    Args:
+        path: the folder or the file.
+        device: where the actor is put.
+        network: for a run on a CNN of your own, that ``file.py:name`` or the callable itself.
+        weights_only: open a policy in which the method changed more than weights, without those changes.
+    """
+    given: dict[str, Any] = {}
+    address = address_for(network, given) if callable(network) else network
+    with giving(given):
+        return load_agent(Path(path).expanduser(), network=address, weights_only=weights_only).actor().to(device).eval()
+
+
+def _read_policy(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if (path / "policies").is_dir():
         files = ", ".join(str(file) for file in sorted((path / "policies").glob("*.safetensors")))
         raise ValueError(f"The run in {path} delivered one policy per task. Name one of: {files}.")
     tensors, details = read_tensors(path, "policy", FORMAT_VERSION)
-    with private_random_stream(0):
-        agent = Agent(details["network"], precision)
-    agent.load_state_dict(agent.value_output.state_dict(prefix="value_output.") | tensors)
-    return agent
+    return tensors, _FORMAT_1 | details
 
 
-def load_policy(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> ProbabilisticActor:
-    """The actor that a run delivered, from the run's folder, or the one in any policy file.
-
-    It reads uint8 ``pixels`` and writes ``logits`` and a sampled ``action``, in float32.
-    """
-    return load_agent(Path(path)).actor().to(device).eval()
-
-
-def _stable_names(module: nn.Module) -> nn.Module:
+def _by_name(policy: nn.Module) -> nn.ModuleDict:
     """The layers under the names that an agent gives them, however TorchRL nests its modules."""
-    (cnn,) = (part for part in module.modules() if isinstance(part, Cnn))
-    dense = [part for part in module.modules() if isinstance(part, nn.Linear)]
-    return nn.ModuleDict({"cnn": cnn} | dict(zip(("hidden", "policy_output", "value_output"), dense, strict=False)))
+    inside = {part for cnn in policy.modules() if isinstance(cnn, Cnn) for layer in cnn for part in layer.modules()}
+    layers = [part for part in policy.modules() if isinstance(part, Cnn | nn.Linear) and part not in inside]
+    return nn.ModuleDict(dict(zip(("cnn", "hidden", "policy_output", "value_output"), layers, strict=False)))

@@ -1,7 +1,5 @@
 """Running a user's actor on stored states."""
 
-from collections.abc import Iterable
-
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
@@ -10,8 +8,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import DistributionalQValueModule, QValueModule
 
-from fmal_torchrl.frames import to_device, unpack_frames
-from fmal_torchrl.modules import device_of, evaluating, plain_modes, usable_by_autograd
+from fmal_torchrl.core.frames import to_device, unpack_frames
+from fmal_torchrl.core.modules import (
+    device_of,
+    evaluating,
+    plain_modes,
+    refuse_recurrent,
+    require_keys,
+    usable_by_autograd,
+)
 from fmal_torchrl.objectives.attention import attention_map
 from fmal_torchrl.objectives.compiling import traced_by_running
 from fmal_torchrl.objectives.features import tracking_features
@@ -45,27 +50,6 @@ def find_logits_key(actor: TensorDictModuleBase) -> NestedKey:
                 )
             return parameters["logits"]
     return "logits"
-
-
-def refuse_recurrent(actor: TensorDictModuleBase) -> None:
-    if "is_init" in actor.in_keys or any(isinstance(key, tuple) and key[0] == "next" for key in actor.out_keys):
-        raise ValueError(
-            "FMAL replays single states, so it cannot use a recurrent actor. Give the actor its history with "
-            "CatFrames instead."
-        )
-
-
-def require_keys(
-    batch: TensorDictBase,
-    keys: Iterable[NestedKey],
-    remedy: str = "Pass a sample of a TaskMemory recorded with this actor",
-) -> None:
-    for key in keys:
-        if batch.get(key, None) is None:
-            raise KeyError(
-                f"The batch has no {key!r}; it has {list(batch.keys(True, True))}. {remedy}, or name your own "
-                "entries with set_keys()."
-            )
 
 
 def actor_outputs(actor: TensorDictModuleBase, states: TensorDictBase) -> TensorDictBase:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fmal_torchrl.modules import plain_modes, usable_by_autograd
+from fmal_torchrl.core.modules import plain_modes, usable_by_autograd
 
 
 def attention_map(features: Tensor, logits: Tensor, action: Tensor) -> Tensor:

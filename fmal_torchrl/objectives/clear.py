@@ -9,10 +9,10 @@ from torch import Tensor
 from torchrl.objectives import LossModule
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
-from fmal_torchrl.checks import real_number
-from fmal_torchrl.frames import to_device
-from fmal_torchrl.modules import device_of, evaluating
-from fmal_torchrl.objectives.actor import actor_outputs, find_logits_key, require_keys
+from fmal_torchrl.core.checks import real_number
+from fmal_torchrl.core.frames import to_device
+from fmal_torchrl.core.modules import device_of, evaluating, require_keys
+from fmal_torchrl.objectives.actor import actor_outputs, find_logits_key
 from fmal_torchrl.objectives.attention import action_indices, at_least_float32
 from fmal_torchrl.objectives.distillation import policy_divergence
 from fmal_torchrl.objectives.masks import masked_like

@@ -39,6 +39,12 @@ class ComposedLoss(LossModule):
             raise KeyError(f"Two losses return {repeated[0]!r}, and one would replace the other. Rename or drop one.")
         return terms.update(added)
 
+    def _with_added(self, terms: TensorDictBase, added: Mapping[str, Tensor]) -> TensorDictBase:
+        """As ``_joined``, for terms that a user has named."""
+        if (added := dict(added)) and not any(name.startswith("loss") for name in added):
+            raise KeyError(f"None of {list(added)} would be trained on. Start the name of a loss with 'loss_'.")
+        return self._joined(terms, added)
+
     def __setattr__(self, name: str, value: Any) -> None:
         # Without this, scheduling `loss.entropy_coeff = 0` would set an attribute that nothing reads.
         owners = [self.rl_loss] if name == "loss_mask_key" else self._parts_with(name)
@@ -123,7 +129,4 @@ class AddedLoss(ComposedLoss):
         LossModule.__setattr__(self, "terms", terms)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        terms, added = self.rl_loss(tensordict), dict(self.terms())
-        if added and not any(name.startswith("loss") for name in added):
-            raise KeyError(f"None of {list(added)} would be trained on. Start the name of a loss with 'loss_'.")
-        return self._joined(terms, added)
+        return self._with_added(self.rl_loss(tensordict), self.terms())

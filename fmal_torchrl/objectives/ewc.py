@@ -1,18 +1,22 @@
 """Elastic weight consolidation (Kirkpatrick et al., 2017) as a TorchRL loss module."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Protocol
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
 
 from fmal_torchrl.objectives.weighted_loss import WeightedLoss
 
-if TYPE_CHECKING:
-    from fmal_torchrl.memory.fisher_memory import FisherMemory
-    from fmal_torchrl.memory.task_memory import TaskName
-
 DEFAULT_ALPHA = 10.0
+
+
+class Anchors(Protocol):
+    """What the loss needs of a :class:`FisherMemory`."""
+
+    def anchors(self, weights: Tensor, *, exclude: str | int | None) -> Iterable[tuple[Tensor, Tensor]]: ...
 
 
 class EWCLoss(WeightedLoss):
@@ -30,12 +34,10 @@ class EWCLoss(WeightedLoss):
     in_keys = []  # type: ignore[var-annotated]  # noqa: RUF012
     out_keys = ["loss_ewc"]  # noqa: RUF012
 
-    def __init__(
-        self, actor_network: TensorDictModuleBase, memory: FisherMemory, *, alpha: float = DEFAULT_ALPHA
-    ) -> None:
+    def __init__(self, actor_network: TensorDictModuleBase, memory: Anchors, *, alpha: float = DEFAULT_ALPHA) -> None:
         super().__init__(actor_network, alpha)
         self.memory = memory
-        self.current_task: TaskName | None = None
+        self.current_task: str | int | None = None
 
     def forward(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         weights = torch.cat([parameter.flatten() for parameter in self.actor_network.parameters()])

@@ -84,6 +84,8 @@ class FeatureTracker(TorchFunctionMode):
 def tracking_features(actor: nn.Module, layer: str | None) -> Iterator[FeatureTracker]:
     """Run the actor inside this block; the tracker's ``maps`` then hold its feature maps."""
     tracker = FeatureTracker()
+    if layer is None:  # The recipe marks the end of a user's CNN, which need not be a convolution.
+        layer = next((name for name, part in actor.named_modules() if vars(part).get("gives_feature_map")), None)
     hook = None if layer is None else actor.get_submodule(layer).register_forward_hook(tracker.settle)
     try:
         with tracker:

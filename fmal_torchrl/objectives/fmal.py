@@ -1,20 +1,27 @@
 """Equation 7: an RL loss plus the FAM loss."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.checks import whole_number
+from fmal_torchrl.core.checks import whole_number
 from fmal_torchrl.objectives.composed import ComposedLoss
 from fmal_torchrl.objectives.map_loss import MapLoss
 from fmal_torchrl.objectives.replay import replay
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
-if TYPE_CHECKING:
-    from fmal_torchrl.memory.task_memory import TaskMemory, TaskName
+
+class Memory(Protocol):
+    """What the loss needs of a :class:`TaskMemory`."""
+
+    def has_task_besides(self, task: str | int | None) -> bool: ...
+
+    def require_layer(self, layer: str | None) -> None: ...
+
+    def sample(self, batch_size: int, *, exclude: str | int | None, generator: torch.Generator | None) -> Any: ...
 
 
 class FMALLoss(ComposedLoss):
@@ -39,7 +46,7 @@ class FMALLoss(ComposedLoss):
         self,
         rl_loss: LossModule,
         fam_loss: StoredStateLoss,
-        memory: TaskMemory,
+        memory: Memory,
         *,
         batch_size: int = 64,
         reduction: str | None = None,
@@ -55,7 +62,7 @@ class FMALLoss(ComposedLoss):
         self.fam_loss = fam_loss
         self.memory = memory
         self.batch_size = batch_size
-        self.current_task: TaskName | None = getattr(rl_loss, "current_task", None)
+        self.current_task: str | int | None = getattr(rl_loss, "current_task", None)
         if reduction is not None:
             self.reduction = reduction
 

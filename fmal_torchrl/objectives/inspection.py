@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from fmal_torchrl.modules import copy_of, device_of, plain_modes
+from fmal_torchrl.core.modules import copy_of, device_of, plain_modes
 from fmal_torchrl.objectives.actor import actor_attention, actor_feature_maps, find_logits_key
 from fmal_torchrl.objectives.features import layer_name
 

@@ -7,9 +7,9 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 
-from fmal_torchrl.frames import to_device
-from fmal_torchrl.modules import device_of
-from fmal_torchrl.objectives.actor import actor_logits, require_keys
+from fmal_torchrl.core.frames import to_device
+from fmal_torchrl.core.modules import device_of, require_keys
+from fmal_torchrl.objectives.actor import actor_logits
 from fmal_torchrl.objectives.attention import at_least_float32
 from fmal_torchrl.objectives.masks import masked_like
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss

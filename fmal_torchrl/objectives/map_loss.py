@@ -4,10 +4,9 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor, nn
 
-from fmal_torchrl.checks import real_number
-from fmal_torchrl.frames import to_device
-from fmal_torchrl.modules import device_of
-from fmal_torchrl.objectives.actor import require_keys
+from fmal_torchrl.core.checks import real_number
+from fmal_torchrl.core.frames import to_device
+from fmal_torchrl.core.modules import device_of, require_keys
 from fmal_torchrl.objectives.attention import attention_distance
 from fmal_torchrl.objectives.features import layer_name
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss

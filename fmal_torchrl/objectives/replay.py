@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from fmal_torchrl.frames import to_device
+from fmal_torchrl.core.frames import to_device
 
 
 class Replaying(Protocol):

@@ -4,7 +4,7 @@ from typing import Any
 
 from tensordict.nn import TensorDictModuleBase
 
-from fmal_torchrl.checks import choice
+from fmal_torchrl.core.checks import choice
 from fmal_torchrl.objectives.actor import find_logits_key
 from fmal_torchrl.objectives.weighted_loss import WeightedLoss
 

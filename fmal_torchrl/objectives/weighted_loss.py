@@ -6,8 +6,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.checks import real_number
-from fmal_torchrl.modules import device_of
+from fmal_torchrl.core.checks import real_number
+from fmal_torchrl.core.modules import device_of
 
 
 class WeightedLoss(LossModule):

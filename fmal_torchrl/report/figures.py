@@ -11,11 +11,12 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from fmal_torchrl.analysis.metrics import bootstrap_interval
 from fmal_torchrl.analysis.style import drawing, method_styles
 from fmal_torchrl.methods.names import short_name
 from fmal_torchrl.report.selection import Row
 from fmal_torchrl.report.tables import Estimate
+from fmal_torchrl.results.metrics import bootstrap_interval
+from fmal_torchrl.results.results import LEVEL_NAMES
 
 
 def save_scores(rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[float]]], path: Path) -> None:
@@ -36,7 +37,7 @@ def save_scores(rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[flo
             panel.xaxis.set_major_locator(MaxNLocator(3, min_n_ticks=2))
             panel.grid(axis="y", color="0.92")
         panels[0].set_yticks(range(len(rows)), [row.label for row in rows])
-        figure.suptitle("Means on training levels, with 95% intervals and a tick for each seed")
+        figure.suptitle("Means, with 95% intervals and a tick for each seed")
 
 
 def save_curves(rows: Sequence[Row], levels: str, path: Path) -> None:
@@ -87,10 +88,10 @@ def save_curves(rows: Sequence[Row], levels: str, path: Path) -> None:
         panels[-1, 0].xaxis.set_major_formatter(EngFormatter(sep=""))
         handles = [Line2D([], [], **style) for style in styles]
         figure.legend(handles, labels, loc="outside lower center", ncols=columns)
-        where = "training" if levels == "train" else levels
+        where = f" on {LEVEL_NAMES[levels]}" * results.has_levels
         sizes = f"Markers: {results.evaluations[0].episodes} episodes."
         sizes += "".join(f" Lines: {each.episodes} episodes." for each in results.of_kind("periodic")[:1])
-        figure.suptitle(f"Mean return on {where} levels, with 95% intervals over seeds. {sizes}")
+        figure.suptitle(f"Mean return{where}, with 95% intervals over seeds. {sizes}")
 
 
 def _adapting_first(rows: Sequence[Row]) -> list[Row]:

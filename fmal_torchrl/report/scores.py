@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from fmal_torchrl.analysis import metrics
-from fmal_torchrl.analysis.metrics import Array
-from fmal_torchrl.analysis.score_ranges import score_range
 from fmal_torchrl.report.selection import Row, Trial
-from fmal_torchrl.training.results import Evaluation
+from fmal_torchrl.results import metrics
+from fmal_torchrl.results.metrics import Array
+from fmal_torchrl.results.results import Evaluation
 
 # Each metric's title and meaning.
 METRICS = {
@@ -20,14 +19,20 @@ METRICS = {
     ),
     "worst_task": ("Worst task", "The lowest such share of any task."),
     "plasticity": ("Plasticity", "The same share just after each task's own training, averaged over tasks."),
-    "performance": ("Normalised performance", "The final return on Procgen's scale of 0 to 1, averaged over tasks."),
+    "performance": (
+        "Normalised performance",
+        "The final return as a share of each task's range of scores, averaged over tasks.",
+    ),
     "backward_transfer": ("Backward transfer", "On that scale, the change in an old task since its training."),
     "forward_transfer": ("Forward transfer", "On that scale, the gain on a task before its first training."),
     "cora_forgetting": (
         "CORA forgetting",
-        "What one task's training takes from an earlier task, in tenths of its largest return. Unadapted.",
+        "What one more task takes from the delivered policy on an earlier one, in tenths of its largest return.",
     ),
-    "cora_transfer": ("CORA zero-shot transfer", "What one task's training adds to a later task, in the same unit."),
+    "cora_transfer": (
+        "CORA zero-shot transfer",
+        "What one task's training adds to the learner on a later task, in the same unit.",
+    ),
     "megabytes": ("MB kept", "All that the method keeps besides one network."),
     "minutes": ("Minutes", "Wall time of training, recording, evaluation, adaptation and checkpoints."),
 }
@@ -62,11 +67,11 @@ def score(trial: Trial, levels: str, gain: tuple[Array, Array]) -> dict[str, Any
     sequence = [results.tasks.index(name) for name in results.sequence]
     (untrained, final), _ = _measured([results.evaluations[0], trial.final], levels)
     returns, _ = _measured(results.of_kind("after_task"), levels)
-    curve, curve_errors = _measured(results.evaluations[:-1], levels)
-    peak = np.nanargmax(np.abs(curve), axis=0), np.arange(len(results.tasks))
-    forgetting, transfer = metrics.cora_metrics(returns, untrained, sequence, np.abs(curve[peak]), curve_errors[peak])
+    delivered = _measured(trial.policies, levels)[0] if trial.policies else np.full_like(returns, np.nan)
+    forgetting, _ = metrics.cora_metrics(delivered, untrained, sequence, *_peaks(trial, trial.policies, levels))
+    _, transfer = metrics.cora_metrics(returns, untrained, sequence, *_peaks(trial, [], levels))
     shares = metrics.specialist_scores(final, untrained, *gain)
-    low, high = np.array([score_range(task) for task in results.definitions]).T
+    low, high = np.array([task.score_range or (np.nan, np.nan) for task in results.definitions]).T
     scaled_returns, scaled_untrained, scaled_final = (
         (each - low) / (high - low) for each in (returns, untrained, final)
     )
@@ -82,6 +87,13 @@ def score(trial: Trial, levels: str, gain: tuple[Array, Array]) -> dict[str, Any
         "megabytes": trial.memory_bytes / 1e6,
         "minutes": trial.seconds / 60,
     }
+
+
+def _peaks(trial: Trial, others: Sequence[Evaluation], levels: str) -> tuple[Array, Array]:
+    """Per task, the largest absolute return of the learner and in ``others``, and its standard error."""
+    means, errors = _measured([*trial.results.evaluations[:-1], *others], levels)
+    peak = np.nan_to_num(np.abs(means), nan=-1).argmax(0), np.arange(means.shape[1])
+    return np.abs(means[peak]), errors[peak]
 
 
 def _measured(evaluations: Sequence[Evaluation], levels: str) -> tuple[Array, Array]:

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fmal_torchrl.config.schema import RunConfig, flatten, from_dict
-from fmal_torchrl.methods.names import METHODS, short_name
+from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
+from fmal_torchrl.core.options import flatten, from_dict, is_among
+from fmal_torchrl.core.user_code import identity
+from fmal_torchrl.envs.tasks import Task
+from fmal_torchrl.methods.names import METHODS, is_built_in, short_name, without_folders
+from fmal_torchrl.results.results import Evaluation, Results
 from fmal_torchrl.tracking.store import Store
-from fmal_torchrl.training.results import Evaluation, Results
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Trial:
     settings: dict[str, Any]
     memory_bytes: int
     final: Evaluation
+    policies: list[Evaluation]  # What it would have ended with after each task. An older run that adapted has none.
     seconds: float
 
     @property
@@ -58,7 +62,7 @@ class Row:
     @property
     def adapted_as(self) -> list[str]:
         """The methods whose runs gave this row their network from before the last step."""
-        return sorted({trial.results.method for trial in self.trials} - {self.method})
+        return sorted({without_folders(trial.results.method) for trial in self.trials} - {self.method})
 
 
 def find_in_folders(folders: Iterable[Path], found: Found) -> None:
@@ -93,12 +97,22 @@ def find_in_mlflow(store: Store, found: Found) -> None:
 
 def protocol_of(results: Results) -> dict[str, Any]:
     """What must be equal for two runs' returns to be comparable."""
-    tasks = dict(zip(results.tasks, results.definitions, strict=True))
-    options = flatten(from_dict(RunConfig, results.config))
+    config = from_dict(RunConfig, results.config)
+
+    def with_code(text: str, address: str) -> str:
+        return f"{text} with code {results.code[identity(address)]}" if identity(address) in results.code else text
+
+    def described(task: Task) -> str:
+        scale = f" from {task.score_range[0]:g} to {task.score_range[1]:g}" if task.score_range else ""
+        return with_code(task.description, task.code) + scale * (not task.has_levels)
+
     return {
-        "tasks": ", ".join(tasks[name].description for name in results.sequence),
+        "tasks": ", ".join(described(results.task(name)) for name in results.sequence),
         "steps_per_task": results.steps_per_task,
-    } | {key: value for key, value in options.items() if key.partition(".")[0] in ("network", "eval")}
+        "network": with_code(identity(config.network), config.network),
+        "frames": "x".join(map(str, results.spaces.frame)),
+        "actions": results.spaces.actions,
+    } | {key: value for key, value in flatten(config).items() if is_among(key, ("eval", "episode_limit"))}
 
 
 def make_rows(found: Found) -> list[Row]:
@@ -131,21 +145,26 @@ def _trial(name: str, results: Results, adapted: bool) -> Trial | None:
     seconds = sum(results.seconds.values())
     if adapted:
         described, final = vars(results), results.of_kind("final")[0]
+        policies = results.deliveries or ([] if results.unadapted else results.of_kind("after_task"))
     elif results.unadapted is None:
         return None
     else:
-        described, final = results.unadapted, results.of_kind("after_task")[-1]
+        described, policies = results.unadapted, results.of_kind("after_task")
+        final = policies[-1]
         skipped = ["adaptation"] if described["memory_bytes"] else ["adaptation", "recording"]
-        seconds -= sum(results.seconds[phase] for phase in skipped)
-    settings = _complete(described["settings"], results)
-    return Trial(name, results, described["method"], settings, described["memory_bytes"], final, seconds)
+        seconds -= sum(results.seconds.get(phase, 0) for phase in skipped)
+    settings = _complete(described["settings"], results, described["method"])
+    method = without_folders(described["method"])
+    return Trial(name, results, method, settings, described["memory_bytes"], final, policies, seconds)
 
 
-def _complete(settings: dict[str, Any], results: Results) -> dict[str, Any]:
+def _complete(settings: dict[str, Any], results: Results, method: str) -> dict[str, Any]:
     """With PPO's options, and those that release 0.1 did not list, so that its runs share rows with newer ones."""
     listed = {*settings, "ppo", *(("memory.frame_bytes", "memory.selection") if "memory.budget" in settings else ())}
+    listed |= set() if is_built_in(method) else {*METHOD_SECTIONS}  # A user's method may read any of these.
+    settings = settings | {f"code.{name}": marks for name, marks in results.code.items() if f"code.{name}" in settings}
     options = flatten(from_dict(RunConfig, results.config))
-    return {key: value for key, value in options.items() if {key, key.partition(".")[0]} & listed} | settings
+    return {key: value for key, value in options.items() if is_among(key, listed)} | settings
 
 
 def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) -> str:
@@ -156,6 +175,7 @@ def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) 
     differing = [
         f"{key}={str(value).lower() if isinstance(value, bool) else value}"
         for key, value in trial.settings.items()
-        if any(other.settings.get(key, value) != value for other in others) and (key, value) != ("fresh_outputs", True)
+        if any(other.settings.get(key, None if other.method == trial.method else value) != value for other in others)
+        and (key, value) != ("fresh_outputs", True)
     ]
     return f"{name} ({', '.join(differing)})" if differing else name

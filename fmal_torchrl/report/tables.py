@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fmal_torchrl.analysis.metrics import Array, bootstrap_interval
+from fmal_torchrl.core.text import in_markdown
 from fmal_torchrl.report.selection import Row
-from fmal_torchrl.text import in_markdown
+from fmal_torchrl.results.metrics import Array, bootstrap_interval
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "*": "{*}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {each: "\\" + each for each in "&%$#_{}"}
+_LATEX |= {"\u2212": "$-$", "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {
+    each: "\\" + each for each in "&%$#_{}"
+}
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,26 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from fmal_torchrl.analysis.metrics import interquartile_mean, specialist_scores
-from fmal_torchrl.config.schema import RunConfig, flatten, from_dict
-from fmal_torchrl.files import replacing
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.core.files import replacing
+from fmal_torchrl.core.options import flatten, from_dict
+from fmal_torchrl.report.differences import differences_table, find_pairs
 from fmal_torchrl.report.figures import save_curves, save_scores
 from fmal_torchrl.report.scores import METRICS, reference_row, score, specialist_gain
 from fmal_torchrl.report.selection import Row, protocol_of
 from fmal_torchrl.report.tables import Cell, Table
+from fmal_torchrl.results.metrics import interquartile_mean, specialist_scores
+from fmal_torchrl.results.results import LEVEL_NAMES
 
-_LEVEL_SETS = (("train", "", "training levels"), ("unseen", "_unseen", "unseen levels"))
 _DECIDED_BY = {"times": ("device", "threads", "precision", "fmal-torchrl"), "frames": ("engine", "envpool")}
 _PLOTTED = ("specialist_score", "plasticity", "performance", "backward_transfer")
 
 
-def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) -> tuple[dict[str, Table], list[str]]:
+def write_report(
+    rows: Sequence[Row], left_out: Mapping[str, str], out: Path, compare: Sequence[Sequence[str]] = ()
+) -> tuple[dict[str, Table], list[str]]:
     """Write ``index.html``, ``tables/`` and ``figures/``. Returns the tables by name, and notes for the reader."""
-    results = rows[0].trials[0].results
+    results, pairs = rows[0].trials[0].results, find_pairs(rows, compare)
     protocol: list[list[Cell]] = [[key, str(value)] for key, value in protocol_of(results).items()]
     options = [flatten(from_dict(RunConfig, row.trials[0].results.config)) for row in rows]
     shared = (key for key in options[0] if key.startswith("ppo.") and len({each[key] for each in options}) == 1)
@@ -32,18 +36,25 @@ def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) ->
         Table("left_out", "Runs left out", ["Run", "Reason"], [[*entry] for entry in sorted(left_out.items())]),
         Table("protocol", "The protocol of every run", ["Setting", "Value"], protocol),
     ]
-    for levels, suffix, where in _LEVEL_SETS:
+    for levels in LEVEL_NAMES if results.has_levels else ["train"]:
+        suffix, where = "_unseen" * (levels == "unseen"), f" on {LEVEL_NAMES[levels]}" * results.has_levels
         gain = specialist_gain(rows, levels)
         scores = [[score(trial, levels, gain) for trial in row.trials] for row in rows]
         columns = {title: [[each[key] for each in row] for row in scores] for key, (title, _) in METRICS.items()}
         returns = {
-            task: [[getattr(trial.final, levels)[index] for trial in row.trials] for row in rows]
+            task: [
+                np.array([getattr(trial.final, levels)[index] for trial in row.trials], float).tolist() for row in rows
+            ]
             for index, task in enumerate(results.tasks)
         }
+        compared = {METRICS[key][0]: columns[METRICS[key][0]] for key in ("specialist_score", "performance")}
+        if compare or np.isnan([each[0][0] for each in compared.values()]).all():
+            compared |= {f"Return on {task}": values for task, values in returns.items()}
         tables += [
-            Table.over_seeds(f"mean{suffix}", f"Means on {where}", rows, columns),
-            Table.over_seeds(f"iqm{suffix}", f"Interquartile means on {where}", rows, columns, interquartile_mean),
-            Table.over_seeds(f"returns{suffix}", f"Mean final returns on {where}", rows, returns),
+            Table.over_seeds(f"mean{suffix}", f"Means{where}", rows, columns),
+            Table.over_seeds(f"iqm{suffix}", f"Interquartile means{where}", rows, columns, interquartile_mean),
+            Table.over_seeds(f"returns{suffix}", f"Mean final returns{where}", rows, returns),
+            differences_table(f"differences{suffix}", f"Differences seed by seed{where}", rows, pairs, compared),
         ]
         save_curves(rows, levels, out / f"figures/curves{suffix}")
         if levels == "train":
@@ -53,7 +64,7 @@ def write_report(rows: Sequence[Row], left_out: Mapping[str, str], out: Path) ->
                 for row, of_row in zip(rows, scores, strict=True)
                 for trial, values in zip(row.trials, of_row, strict=True)
             ]
-            tables.append(Table("runs", f"Each seed on {where}", ["Method", "Seed", "Run", *columns], trials))
+            tables.append(Table("runs", f"Each seed{where}", ["Method", "Seed", "Run", *columns], trials))
     for table in tables:
         # The BOM is how Excel knows a CSV file for UTF-8.
         _write(out / f"tables/{table.name}.csv", csv := table.csv(), "utf-8" if csv.isascii() else "utf-8-sig")
@@ -85,6 +96,10 @@ def _notes(rows: Sequence[Row]) -> list[str]:
         tasks, (gain, error) = trials[0].results.tasks, specialist_gain(rows, "train")
         if unclear := np.array(tasks)[np.isnan(specialist_scores(gain, 0 * gain, gain, error))].tolist():
             notes.append(f"Specialist scores are undefined: specialists gained nothing clear on {', '.join(unclear)}.")
+    if over := [row.label for row in rows if any(trial.results.over_budget for trial in row.trials)]:
+        notes.append(f"These kept more than their memory.budget: {', '.join(over)}.")
+    if cut := [row.label for row in rows if any(trial.results.cut_episodes for trial in row.trials)]:
+        notes.append(f"Episodes were cut at episode_limit for: {', '.join(cut)}.")
     if len({tuple(trial.seed for trial in row.trials) for row in rows}) > 1:
         notes.append("The methods were not all run on the same seeds.")
     for what, keys in _DECIDED_BY.items():

@@ -7,20 +7,22 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fmal_torchrl.config.file import PLACES
-from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig, flatten, from_dict
-from fmal_torchrl.files import DamagedFileError, read_json, write_json
-from fmal_torchrl.methods.combination import deciding_settings
-from fmal_torchrl.methods.names import find_parts
+from fmal_torchrl.config.custom import stored_value
+from fmal_torchrl.config.schema import METHOD_SECTIONS, ONE_OFF, RunConfig
+from fmal_torchrl.config.sequence import plan_sequence
+from fmal_torchrl.core.files import DamagedFileError, read_json, write_json
+from fmal_torchrl.core.options import flatten, from_dict, is_among
+from fmal_torchrl.core.user_code import identity
+from fmal_torchrl.methods.names import find_parts, is_built_in, without_folders
+from fmal_torchrl.methods.own_options import deciding_settings
 from fmal_torchrl.runs.unused_options import unused_so_far
 from fmal_torchrl.tracking.mlflow_run import is_fully_logged
 from fmal_torchrl.training.checkpoints import Checkpoints
-from fmal_torchrl.training.tasks import plan_sequence
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # These say where and how a run is carried out, not what it is.
 _SETUP = {"device", "compile", "threads", "checkpoint_minutes"}
-FREE_TO_CHANGE = {"preset", "experiment", "analysis", *PLACES, *_SETUP}
+FREE_TO_CHANGE = {"preset", "experiment", "analysis", *ONE_OFF, *_SETUP}
 _OUR_OWN = (".lock", "config.json.partial", "mlflow.db", "mlruns")  # What may be written before config.json.
 _PLANNING = {"tasks", "mode", "num_levels", "start_level", "shift_levels"}
 
@@ -34,20 +36,30 @@ def stored_config(out: Path) -> RunConfig:
 
 def differences(stored: RunConfig, given: RunConfig, free: Collection[str] = FREE_TO_CHANGE) -> list[str]:
     """The options, outside those and the sections in ``free``, that make these two different runs."""
-    free = {*free}
-    if "tasks" in free or plan_sequence(stored) == plan_sequence(given):
+    free = {*free, *["code"] * (given.edited_code == "accept")}
+    if "tasks" in free or _played(stored) == _played(given):
         free |= {*_PLANNING, "cycles"}
-    elif plan_sequence(replace(stored, cycles=1)) == plan_sequence(replace(given, cycles=1)):
+    elif _played(replace(stored, cycles=1)) == _played(replace(given, cycles=1)):
         free |= _PLANNING
-    old, new = flatten(stored), flatten(given)
-    if ":" not in given.method:  # A user's method may read options that it does not declare.
-        read = deciding_settings(given, find_parts(given.method).values())
-        free |= {key for key in new if key.partition(".")[0] in METHOD_SECTIONS and key not in read}
+    old, new = (
+        flatten(each) | {"method": without_folders(each.method), "network": identity(each.network)}
+        for each in (stored, given)
+    )
+    old |= {f"custom.{name}": stored_value(stored.custom, name, value) for name, value in given.custom.items()}
+    if is_built_in(given.method):  # A user's method may read options that it does not declare.
+        read = deciding_settings(given, find_parts(given.method))
+        free |= {key for key in new if is_among(key, METHOD_SECTIONS) and key not in read}
     return [
-        f"{key} ({old.get(key)} there, {new.get(key)} here)"
-        for key in old | new
-        if old.get(key) != new.get(key) and free.isdisjoint({key, key.partition(".")[0]})
+        f"the code of {key[5:]} (it was edited; edited_code=accept overlooks that)"
+        if key.startswith("code.")
+        else f"{key} ({old[key]} there, {value} here)"
+        for key, value in new.items()
+        if old.get(key, value) != value and not is_among(key, free)
     ]
+
+
+def _played(config: RunConfig) -> list[object]:
+    return [(task.description, task.score_range) for _, task in plan_sequence(config)]
 
 
 def check_folder(out: Path, config: RunConfig) -> list[str]:

@@ -6,10 +6,18 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.sequence import plan_sequence
+from fmal_torchrl.core.spaces import Spaces
+from fmal_torchrl.envs.fitting_in import common_spaces
+from fmal_torchrl.envs.games import spaces_of
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.envs.tasks import Task
 from fmal_torchrl.runs.folder import is_complete
+from fmal_torchrl.training.hardware import ram_needed
 
 STOPPED = 130  # What fmal-train exits with when a signal has stopped it.
 
@@ -31,6 +39,11 @@ class Job:
     def log(self) -> Path:
         return self.out.parent / "logs" / f"{self.out.name}.log"
 
+    @property
+    def ram_needed(self) -> int:
+        first = _own_spaces(plan_sequence(self.config)[0][1])
+        return ram_needed(self.config, common_spaces({"": first}, self.config.resize))
+
     def start(self, threads: int, **words: str) -> subprocess.Popen[bytes]:
         threads = self.config.threads or threads
         given = self.words | {"threads": str(threads)} | words
@@ -38,7 +51,7 @@ class Job:
         environment = (
             os.environ | self.environment | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads)}
         )
-        self.log.parent.mkdir(exist_ok=True)
+        self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
@@ -52,3 +65,8 @@ class Job:
         text = self.log.read_bytes()[self._log_start :].decode(errors="replace")
         errors = re.findall(r"^fmal-train: (.*)", text, re.MULTILINE)
         return (errors or text.strip().splitlines() or [f"it exited with {status}"])[-1].strip()
+
+
+@cache
+def _own_spaces(task: Task) -> Spaces:
+    return SPACES if task.has_levels else spaces_of({"": task}, None)[""]

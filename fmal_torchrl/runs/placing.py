@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fmal_torchrl.config.schema import RunConfig, flatten
-from fmal_torchrl.methods.names import short_name
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.core.options import flatten, is_among
+from fmal_torchrl.methods.names import short_name, without_folders
 from fmal_torchrl.runs.folder import FREE_TO_CHANGE, check_folder, differences, stored_config
 from fmal_torchrl.runs.job import Job
 from fmal_torchrl.runs.stored_options import resolve_options
@@ -20,9 +21,9 @@ def place_runs(folder: Path, runs: Sequence[Mapping[str, str]]) -> list[Job]:
     varied = [
         key
         for key in dict.fromkeys(key for run in runs for key in run)
-        if len({str(each[key]) for each in values if key in each}) > 1
+        if len({str(each.get(key, run.get(key))) for each, run in zip(values, runs, strict=True) if key in run}) > 1
     ]
-    swept_setup = [key for key in varied if {key, key.partition(".")[0]} & FREE_TO_CHANGE]
+    swept_setup = [key for key in varied if is_among(key, FREE_TO_CHANGE)]
     known: dict[Path, RunConfig] = {}
     for path in sorted(folder.glob("*/config.json")):
         with suppress(ValueError):  # Its own job will say what is wrong, without stopping the others.
@@ -32,7 +33,7 @@ def place_runs(folder: Path, runs: Sequence[Mapping[str, str]]) -> list[Job]:
 
     def are_same(first: RunConfig, second: RunConfig) -> bool:
         return (
-            (first.method, first.seed) == (second.method, second.seed)
+            (without_folders(first.method), first.seed) == (without_folders(second.method), second.seed)
             and all(flatten(first)[key] == flatten(second)[key] for key in swept_setup)
             and not differences(first, second)
         )
@@ -54,8 +55,10 @@ def place_runs(folder: Path, runs: Sequence[Mapping[str, str]]) -> list[Job]:
 
 def _folder_name(config: RunConfig, varied: Mapping[str, str]) -> str:
     rest = [f"{key}={text}" for key, text in varied.items() if key not in ("method", "seed")]
-    name = "-".join([config.method, f"seed{config.seed}", *rest])
-    plain = re.sub(r"[^\w.+=-]+", "_", name.replace(config.method, short_name(config.method), 1))[:100]
+    name, short = (
+        "-".join([named(config.method), f"seed{config.seed}", *rest]) for named in (without_folders, short_name)
+    )
+    plain = re.sub(r"[^\w.+=-]+", "_", short)[:100]
     return name if plain == name else f"{plain}-{zlib.crc32(name.encode()):08x}"
 
 

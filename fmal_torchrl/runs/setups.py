@@ -9,27 +9,31 @@ from pathlib import Path
 
 import torch
 
-from fmal_torchrl.envs.engines import ENGINES
-from fmal_torchrl.files import read_json, write_json
+from fmal_torchrl.core.files import read_json, write_json
+from fmal_torchrl.envs.procgen.engines import ENGINES
+from fmal_torchrl.results.results import Results, Setup
 from fmal_torchrl.tracking.mlflow_run import logged_params, open_store
 from fmal_torchrl.training.checkpoints import Checkpoints
-from fmal_torchrl.training.results import Results, Setup
-from fmal_torchrl.training.sequence import Experiment
+from fmal_torchrl.training.experiment import Experiment
 
 FORMAT_VERSION = 1
 _PACKAGES = ("fmal-torchrl", "torchrl", "tensordict", "numpy", "mlflow")
 
 
 def describe_setup(experiment: Experiment) -> Setup:
-    device = experiment.hardware.device
+    device, engine, tasks = experiment.hardware.device, experiment.games.engine, experiment.state.results.definitions
+    others = {"envpool" if task.game.startswith("envpool:") else "gymnasium" for task in tasks if not task.has_levels}
+    packages = (*_PACKAGES, *([ENGINES[engine].package] if engine else []), *sorted(others))
     return {
         "python": platform.python_version(),
         "torch": str(torch.__version__),  # Unlike the package's metadata, this names the CUDA build.
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "precision": str(experiment.hardware.precision).removeprefix("torch."),
         "threads": str(torch.get_num_threads()),
-        "engine": experiment.engine,
-    } | {package: importlib.metadata.version(package) for package in (*_PACKAGES, ENGINES[experiment.engine].package)}
+        **({"engine": engine} if engine else {}),
+        **{package: importlib.metadata.version(package) for package in packages},
+        **{f"code.{name}": mark for name, mark in experiment.config.code.items()},
+    }
 
 
 def stored_setups(out: Path, experiment: str) -> list[Setup]:
@@ -54,7 +58,7 @@ def record_setup(out: Path, earlier: Sequence[Setup], setup: Setup, step: int) -
     if earlier and (changes := _changes(earlier[-1], setup)):
         listed = ", ".join(f"{key} {earlier[-1].get(key, 'unrecorded')} -> {value}" for key, value in changes.items())
         print(f"The run goes on under another setup, and records both: {listed}.", file=sys.stderr)
-        if changes.keys() & {"engine", "envpool"}:
+        if "engine" in setup and changes.keys() & {"engine", "envpool"}:
             print(
                 "Sprites may now be drawn a pixel away. engine=openai has the published frames, as did EnvPool 1.2.5.",
                 file=sys.stderr,

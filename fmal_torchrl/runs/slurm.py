@@ -12,10 +12,9 @@ import psutil
 import submitit
 
 from fmal_torchrl.config.reading import MOST_RUNS
-from fmal_torchrl.config.schema import LaunchConfig
-from fmal_torchrl.files import read_json, write_json
+from fmal_torchrl.config.sections import LaunchConfig
+from fmal_torchrl.core.files import read_json, write_json
 from fmal_torchrl.runs.job import STOPPED, Job
-from fmal_torchrl.training.hardware import ram_needed
 
 FORMAT_VERSION = 1
 _SECONDS_TO_AWAIT_SLURM = 600
@@ -69,7 +68,7 @@ def run_on_slurm(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[J
     Jobs stay queued if this process stops, and a later call waits for those instead of submitting them again.
     """
     for job in jobs:
-        if (needed := ram_needed(job.config)) > launch.slurm.memory_gb * 2**30:
+        if (needed := job.ram_needed) > launch.slurm.memory_gb * 2**30:
             raise ValueError(f"These runs need slurm.memory_gb={math.ceil(needed / 2**30)} or more.")
     folder = jobs[0].log.parent / "slurm"
     record = folder / "jobs.json"

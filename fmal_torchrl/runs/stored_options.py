@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from fmal_torchrl.config.file import PLACES
+from fmal_torchrl.config.code import require_typed
 from fmal_torchrl.config.reading import build_config
-from fmal_torchrl.config.schema import RunConfig, flatten
+from fmal_torchrl.config.schema import ONE_OFF, RunConfig
+from fmal_torchrl.config.sequence import plan_sequence
 from fmal_torchrl.config.syntax import unquoted, written
+from fmal_torchrl.core.options import flatten, is_among
 from fmal_torchrl.runs.extension import obstacles_to_continuing
 from fmal_torchrl.runs.folder import differences, stored_config
 from fmal_torchrl.training.checkpoints import Checkpoints
-from fmal_torchrl.training.tasks import plan_sequence
 
 _IDENTITY = ("method", "seed", "tasks")  # These pick a run from a folder of runs, so none of those decides them.
 
@@ -37,21 +39,20 @@ def inherited_changes(config: RunConfig, given: Mapping[str, str]) -> list[str]:
     return [
         f"{key}={written(value)}"
         for key, value in flatten(config).items()
-        if key not in given and key not in PLACES and value != defaults.get(key)
+        if key not in given and not is_among(key, (*ONE_OFF, "code")) and value != defaults.get(key)
     ]
 
 
 def _inheriting(given: Mapping[str, str], stored: RunConfig, where: str) -> RunConfig:
-    if ":" in stored.method and "method" not in given:
-        raise ValueError(f"{where} ran method={stored.method}. A stored file never runs code, so give that again.")
+    require_typed(stored, given, where)
     config = build_config(given, stored)
     if config.preset != stored.preset:
         raise ValueError(f"{where} holds a run of preset={stored.preset}, not preset={config.preset}.")
     return config
 
 
-def _continuing(given: Mapping[str, str], source: Path, **own: object) -> RunConfig:
-    stored = replace(stored_config(source), **dict.fromkeys(PLACES, "") | own)  # type: ignore[arg-type]
+def _continuing(given: Mapping[str, str], source: Path, **own: Any) -> RunConfig:
+    stored = replace(stored_config(source), **{key: getattr(RunConfig, key) for key in ONE_OFF} | own)
     return replace(_inheriting(given, stored, f"continue_from={source}"), continue_from=str(source))
 
 

@@ -1,22 +1,15 @@
 """Many runs in one folder, each a process of its own."""
 
-import subprocess
-import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-import joblib
-import psutil
-import torch
-
-from fmal_torchrl.config.schema import LaunchConfig
+from fmal_torchrl.config.sections import LaunchConfig
 from fmal_torchrl.runs.folder import is_complete, locked
-from fmal_torchrl.runs.job import Job
+from fmal_torchrl.runs.local import run_locally
 from fmal_torchrl.runs.placing import place_runs
 from fmal_torchrl.runs.slurm import run_on_slurm
 from fmal_torchrl.tracking.mlflow_run import MlflowRun, is_fully_logged, open_store
-from fmal_torchrl.training.hardware import ram_needed
 
 
 class SweepError(Exception):
@@ -40,7 +33,7 @@ def run_sweep(folder: Path, runs: Sequence[Mapping[str, str]], launch: LaunchCon
         for job in waiting:
             job.words["parent_run"] = parent.run_id
             job.environment = store.environment
-        launcher = run_on_slurm if launch.launcher == "slurm" else _run_locally
+        launcher = run_on_slurm if launch.launcher == "slurm" else run_locally
         failed = []
         with closing(launcher(waiting, launch)) as ended:
             for count, (job, failure) in enumerate(ended if waiting else (), 1):
@@ -50,31 +43,3 @@ def run_sweep(folder: Path, runs: Sequence[Mapping[str, str]], launch: LaunchCon
         if failed:
             raise SweepError(f"{len(failed)} of {len(jobs)} runs failed: {', '.join(failed)}. Repeat to retry them.")
     print(f"To see the runs: {store.how_to_open(parent.run_id, 'overview')}")
-
-
-def _run_locally(jobs: Sequence[Job], launch: LaunchConfig) -> Generator[tuple[Job, str]]:
-    """Yields each job as it ends, and why it failed, if it did."""
-    cores, config = joblib.cpu_count(only_physical_cores=False), jobs[0].config
-    gpus = torch.cuda.device_count() if config.device.lower() in ("auto", "cuda") else 0
-    by_cores = cores // max(job.config.threads or 1 for job in jobs)
-    by_ram = psutil.virtual_memory().available // max(ram_needed(job.config) for job in jobs)
-    slots = min(len(jobs), launch.jobs or gpus or max(1, min(by_cores, by_ram)))
-    print(f"Running {slots} at a time. Their output is in {jobs[0].log.parent}.", flush=True)
-    waiting = list(jobs)
-    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
-    try:
-        while waiting or running:
-            for slot in range(slots):
-                if slot in running and running[slot][1].poll() is not None:
-                    job, process = running.pop(slot)
-                    yield job, job.failure(process.returncode)
-                if slot not in running and waiting:
-                    job = waiting.pop(0)
-                    device = {"device": f"cuda:{slot % gpus}"} if gpus else {}
-                    running[slot] = job, job.start(max(1, cores // slots), **device)
-            time.sleep(0.2)
-    finally:
-        for _, process in running.values():
-            process.terminate()
-        for _, process in running.values():
-            process.wait()

@@ -4,27 +4,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
-from fmal_torchrl.methods.names import find_parts
+from fmal_torchrl.methods.names import find_parts, is_built_in
 
 _OF_LATER_TASKS = ("fam", "fm", "distill", "der", "ewc.alpha", "memory.batch_size")
-_OF_DELIVERY = ("adapt", *(f"consolidate.{key}" for key in ("states", "steps", "batch_size", "lr", "weight_decay")))
+# What these decided so far is delivered again.
+OF_DELIVERY = ("adapt", *(f"consolidate.{key}" for key in ("states", "steps", "batch_size", "lr", "weight_decay")))
 
 
 def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig) -> set[str]:
     """The options and sections under whose ``given`` values the run would have reached this same checkpoint."""
-    step, remembered, delivered = state["step"], state["remembered"], state["adapted"] is not None
+    step, remembered = state["step"], state["remembered"]
     task_steps = min(each.rollouts_per_task * each.ppo.rollout_size for each in (stored, given))
     evaluated_within = any(each["kind"] == "periodic" for each in state["results"]["evaluations"])
-    built_in = ":" not in stored.method + given.method  # A user's method may read any option at any time.
+    built_in = is_built_in(stored.method + given.method)  # A user's method may read any option at any time.
     rules = [
         (True, ("engine", "precision")),  # The run records these as a new setup.
-        (not delivered, _OF_DELIVERY),
+        (remembered < len(given.tasks) * given.cycles, OF_DELIVERY),
         (step < task_steps * len(given.tasks) * min(stored.cycles, given.cycles), ("cycles",)),
         (step < task_steps, ("steps_per_task",)),
         (step <= task_steps, ("fresh_outputs",)),
         (not evaluated_within, ("eval.periodic_episodes",)),
         (not evaluated_within and not 0 < given.eval.every < min(step, task_steps), ("eval.every",)),
-        (step == 0, ("ppo",)),
+        (step == 0, ("ppo", "code")),
+        (not state["results"].get("cut_episodes") and given.episode_limit > stored.episode_limit, ("episode_limit",)),
         (built_in and step <= task_steps, _OF_LATER_TASKS),
         (built_in and remembered < 2, ("ewc.decay",)),
         (built_in and has_kept_nothing(state, stored) and has_kept_nothing(state, given), ("method", *METHOD_SECTIONS)),
@@ -34,6 +36,6 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
 
 def has_kept_nothing(state: Mapping[str, Any], config: RunConfig) -> bool:
     """Whether a new instance of the method is in the state that this checkpoint would give it."""
-    if state["remembered"] or ":" in config.method:
+    if state["remembered"] or not is_built_in(config.method):
         return False
     return state["step"] == 0 or all(kind.plain_first_task for kind in find_parts(config.method).values())

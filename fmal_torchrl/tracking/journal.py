@@ -8,9 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fmal_torchrl.files import replacing
+from fmal_torchrl.core.files import replacing
 
 FORMAT_VERSION = 1
+
+
+def plain_key(key: str, also: str = "") -> str:
+    """With only the characters that MLflow takes in a name."""
+    return re.sub(rf"[^\w\-/{also}]|^/|/$|(?<=/)/", "_", key)
 
 
 class Journal:
@@ -27,7 +32,7 @@ class Journal:
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         # One name that MLflow refuses would hold up every point after it.
-        metrics = {re.sub(r"[^\w\-/]", "_", key): value for key, value in metrics.items()}
+        metrics = {plain_key(key): value for key, value in metrics.items()}
         new = {key: value for key, value in metrics.items() if step > self._last_steps.get(key, -1)}
         if new:
             line = {"format_version": FORMAT_VERSION, "step": step, "time": int(time.time() * 1000), "metrics": new}
@@ -42,17 +47,12 @@ class Journal:
         return read_journal(self._path, start)
 
 
-def copy_training_metrics(source: Path, out: Path) -> None:
-    """Begin the journal in ``out`` with the updates of the run that it continues."""
-    with replacing(out / "metrics.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
-        lines = read_journal(source / "metrics.jsonl")
-        file.writelines(json.dumps(line) + "\n" for _, line in lines if "train/task" in line["metrics"])
-
-
-def drop_metrics_after(out: Path, step: int) -> None:
-    if (path := out / "metrics.jsonl").exists():
-        with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(line) + "\n" for _, line in read_journal(path) if line["step"] <= step)
+def keep_updates(source: Path, out: Path, until: int) -> None:
+    """Make the journal in ``out`` that of the updates in ``source``. Evaluations are logged again on a resume."""
+    if (path := source / "metrics.jsonl").exists():
+        with replacing(out / "metrics.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+            lines = (line for _, line in read_journal(path) if "train/task" in line["metrics"])
+            file.writelines(json.dumps(line) + "\n" for line in lines if line["step"] <= until)
 
 
 def read_journal(path: Path, start: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from fmal_torchrl.files import read_json, write_json
-from fmal_torchrl.tracking.journal import Journal
+from fmal_torchrl.core.files import read_json, write_json
+from fmal_torchrl.results.results import Evaluation
+from fmal_torchrl.tracking.journal import Journal, plain_key
 from fmal_torchrl.tracking.store import Store, TrackingError
-from fmal_torchrl.training.results import Evaluation
 
 FORMAT_VERSION = 1
 _LONGEST_PARAM = 6000
@@ -115,6 +115,7 @@ class MlflowRun:
 
     def log_params(self, params: Mapping[str, Any]) -> None:
         """MLflow cannot change a parameter, so a resumed run keeps those that it began with."""
+        params = {plain_key(key, "."): value for key, value in params.items()}
         new = {key: str(value)[:_LONGEST_PARAM] for key, value in params.items() if key not in self._known_params}
         with self._store.explaining_errors():
             self._store.client.log_batch(
@@ -128,14 +129,13 @@ class MlflowRun:
         """Files and folders to upload when the run ends."""
         self._files += paths
 
-    def on_activity(self, description: str) -> None:
-        pass
-
     on_update = log_metrics
 
     def on_evaluation(self, tasks: list[str], evaluation: Evaluation) -> None:
         # The delivered policy shares its step with the last task's result, and periodic samples are smaller.
-        prefix = {"final": "final", "periodic": "return_periodic"}.get(evaluation.kind, "return")
+        prefix = {"final": "final", "delivered": "delivered", "periodic": "return_periodic"}.get(
+            evaluation.kind, "return"
+        )
         metrics = {f"{prefix}/{task}": value for task, value in zip(tasks, evaluation.train, strict=True)}
         metrics |= {f"{prefix}_unseen/{task}": value for task, value in zip(tasks, evaluation.unseen, strict=True)}
         self.log_metrics(evaluation.step, {key: value for key, value in metrics.items() if value is not None})

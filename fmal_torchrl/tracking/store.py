@@ -13,8 +13,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from fmal_torchrl.files import replacing
-from fmal_torchrl.text import in_markdown
+from fmal_torchrl.core.files import replacing
+from fmal_torchrl.core.text import in_markdown
 from fmal_torchrl.tracking.credentials import public_part, without_secrets
 from fmal_torchrl.tracking.local_database import database_at, relocate_artifacts, uri_of
 

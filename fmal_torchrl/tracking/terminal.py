@@ -4,8 +4,8 @@ import sys
 
 from tqdm import tqdm
 
-from fmal_torchrl.text import aligned
-from fmal_torchrl.training.results import Evaluation, Results
+from fmal_torchrl.core.text import aligned
+from fmal_torchrl.results.results import Evaluation, Results
 
 
 class Progress:
@@ -26,28 +26,30 @@ class Progress:
 
     def on_update(self, step: int, metrics: dict[str, float]) -> None:
         if "train/episode_return" in metrics:
-            self._bar.set_postfix_str(f"return {metrics['train/episode_return']:.1f}", refresh=False)
+            self._bar.set_postfix_str(f"return {metrics['train/episode_return']:.2f}", refresh=False)
         self._bar.update(step - self._bar.n)
 
     def on_evaluation(self, tasks: list[str], evaluation: Evaluation) -> None:
         measured = zip(tasks, evaluation.train, strict=True)
-        returns = ", ".join(f"{task} {value:.1f}" for task, value in measured if value is not None)
-        self._bar.write(f"step {evaluation.step:,} ({evaluation.kind.replace('_', ' ')}): {returns}", sys.stderr)
+        returns = ", ".join(f"{task} {value:.2f}" for task, value in measured if value is not None)
+        if returns:
+            self._bar.write(f"step {evaluation.step:,} ({evaluation.kind.replace('_', ' ')}): {returns}", sys.stderr)
 
     def close(self) -> None:
         self._bar.close()
 
 
 def returns_table(results: Results) -> str:
-    labels = ["untrained", *(f"after {task}" for task in results.sequence), "final"]
-    evaluations = [evaluation for evaluation in results.evaluations if evaluation.kind != "periodic"]
-    rows = [["", *results.tasks]]
-    for label, row in zip(labels, evaluations, strict=True):
-        rows.append(
-            [
-                label,
-                *(f"{train:.2f} ({unseen:.2f})" for train, unseen in zip(row.train, row.unseen, strict=True)),
-            ]
-        )
-    title = f"Mean return over {evaluations[0].episodes} episodes on training levels (and on unseen ones)"
-    return f"{title}\n{aligned(rows)}"
+    def row(label: str, evaluation: Evaluation) -> list[str]:
+        pairs = zip(evaluation.train, evaluation.unseen, strict=True)
+        return [label, *("" if a is None else f"{a:.2f}" if b is None else f"{a:.2f} ({b:.2f})" for a, b in pairs)]
+
+    rows = [["", *results.tasks], row("untrained", results.evaluations[0])]
+    for task, learner in zip(results.sequence, results.of_kind("after_task"), strict=True):
+        rows.append(row(f"after {task}", learner))
+        delivered = results.find("delivered", learner.step)
+        if results.unadapted and delivered and delivered.episodes and delivered is not results.deliveries[-1]:
+            rows.append(row("  delivered", delivered))
+    rows.append(row("final", results.evaluations[-1]))
+    where = " on training levels (and on unseen ones)" * results.has_levels
+    return f"Mean return over {results.evaluations[0].episodes} episodes{where}\n{aligned(rows)}"

@@ -1,1 +1,1 @@
-"""PPO on one task, evaluation, adaptation, and the loop over a sequence."""
+"""PPO on one task, evaluation, a run's state, and the loop over tasks."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fmal_torchrl.files import DamagedFileError, read_tensors, write_tensors
+from fmal_torchrl.core.files import DamagedFileError, read_tensors, write_tensors
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEPT = 2
 
 

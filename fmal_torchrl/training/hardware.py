@@ -11,8 +11,9 @@ from typing import Any
 import psutil
 import torch
 
-from fmal_torchrl.config.schema import EXACT_FRAME_BYTES, RunConfig
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.core.spaces import Spaces
+from fmal_torchrl.models.agent import Agent
 
 _FIRST_GPU = Path("/dev/nvidia0")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -30,10 +31,11 @@ class Hardware:
         use_bf16 = _has_fast_bf16(chosen) if precision == "auto" else precision in ("bf16", "bfloat16")
         return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32, compile)
 
-    def announcement(self, engine: str) -> str:
+    def announcement(self, engine: str | None) -> str:
         name = f"{self.device} ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else "cpu"
         precision = str(self.precision).removeprefix("torch.")
-        return f"Running on {name} in {precision}, with threads={torch.get_num_threads()} and engine={engine}."
+        procgen = f" and engine={engine}" if engine else ""
+        return f"Running on {name} in {precision}, with threads={torch.get_num_threads()}{procgen}."
 
     def fastest(self, agent: Agent) -> Agent:
         """Move ``agent`` to this device and its fastest kernels. See :class:`Cnn` for what those rule out."""
@@ -58,17 +60,17 @@ class Hardware:
         return 256 if network == "impala" else 512
 
 
-def ram_needed(config: RunConfig) -> int:
+def ram_needed(config: RunConfig, spaces: Spaces, stores: bool = True) -> int:
     """A run's peak: the process, two rollouts, and the memory with the exact frames that it is chosen from."""
-    memory = 7 * config.memory.budget * EXACT_FRAME_BYTES // config.memory.bytes_per_frame
-    return 2 * 10**9 + 2 * config.ppo.rollout_size * EXACT_FRAME_BYTES + memory
+    memory = 7 * config.memory.budget * spaces.frame_bytes // (config.memory.frame_bytes or spaces.frame_bytes)
+    return 2 * 10**9 + 2 * config.ppo.rollout_size * spaces.frame_bytes + memory * stores
 
 
-def require_ram(config: RunConfig) -> None:
+def require_ram(config: RunConfig, spaces: Spaces, stores: bool) -> None:
     installed = psutil.virtual_memory().total
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         installed = min(installed, int(limit))
-    if (needed := ram_needed(config)) > installed:
+    if (needed := ram_needed(config, spaces, stores)) > installed:
         raise ValueError(
             f"memory.budget={config.memory.budget / 1e9:g}GB and rollouts of {config.ppo.rollout_size:,} steps need up "
             f"to {needed / 1e9:.1f} GB of RAM, and this machine has {installed / 1e9:.1f} GB. Lower one of them."

@@ -8,9 +8,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import ClipPPOLoss, LossModule
 
-from fmal_torchrl.config.schema import PPOConfig
-from fmal_torchrl.frames import take_rows
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.config.sections import PPOConfig
+from fmal_torchrl.core.frames import take_rows
+from fmal_torchrl.methods.combination import Combination
+from fmal_torchrl.models.agent import Agent
 
 _READ = ("pixels", "action", "action_log_prob", "state_value", "advantage", "value_target")
 # These do not average over chunks.
@@ -51,9 +52,10 @@ def update(
     rollout: TensorDictBase,
     config: PPOConfig,
     chunk_size: int,
+    method: Combination | None = None,
 ) -> dict[str, float]:
     """Train on a rollout with ``loss``, which is ``ppo`` or adds terms to it. Returns mean terms."""
-    steps = optimise(ppo, loss, optimizer, rollout, config, chunk_size)
+    steps = optimise(ppo, loss, optimizer, rollout, config, chunk_size, method)
     _require_finite({name: values for name, values in steps.items() if name.startswith(("loss", "grad_"))})
     return {name: values.mean().item() for name, values in steps.items()}
 
@@ -65,6 +67,7 @@ def optimise(
     rollout: TensorDictBase,
     config: PPOConfig,
     chunk_size: int,
+    method: Combination | None = None,
 ) -> dict[str, Tensor]:
     """Each term at each optimiser step. It reads no value, so a GPU never has to be waited for."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -74,8 +77,12 @@ def optimise(
         for rows in torch.randperm(len(rollout), device=parameters[0].device).tensor_split(config.minibatches):
             optimizer.zero_grad()
             terms = backpropagate(ppo, loss, take_rows(rollout, rows), chunk_size)
+            if method:
+                method.before_step()
             terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
             optimizer.step()
+            if method:
+                method.after_step()
             for name, value in terms.items():
                 history[name].append(value)
     return {name: torch.stack(values) for name, values in history.items()}

@@ -1,6 +1,7 @@
 """Stopping on a signal, at a moment when the run's state is whole."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -19,7 +20,8 @@ def stopping_on_signals() -> Iterator[None]:
         if first and not _stop.held:
             raise KeyboardInterrupt
 
-    previous = {number: signal.signal(number, ask) for number in _SIGNALS}
+    handled = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    previous = {number: signal.signal(number, ask) or signal.SIG_DFL for number in handled}
     try:
         yield
     finally:

@@ -10,12 +10,13 @@ from quick import load_config
 from fmal_torchrl.cli.train import main
 from fmal_torchrl.config.presets import PRESETS
 from fmal_torchrl.config.reading import expand_sweep, read_words
-from fmal_torchrl.config.schema import RunConfig, flatten
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.sequence import plan_sequence
 from fmal_torchrl.config.syntax import parse_values, written
-from fmal_torchrl.envs.games import Task
+from fmal_torchrl.core.options import flatten
+from fmal_torchrl.envs.procgen.task import ProcgenTask
 from fmal_torchrl.runs.placing import place_runs
 from fmal_torchrl.runs.slurm import sbatch_flags
-from fmal_torchrl.training.tasks import plan_sequence
 
 
 def planned(*words):
@@ -42,9 +43,9 @@ def test_letter_case_and_brackets_do_not_matter():
 def test_tasks_set_their_own_mode_and_levels_and_can_cycle():
     tasks = "tasks=[maze, {game:maze,mode:hard,num_levels:1e1,start_level:7}, {game:ninja,mode:exploration}]"
     assert planned(tasks, "cycles=2") == 2 * [
-        ("maze_easy_0-4", Task("maze", "easy", 5, 0)),
-        ("maze_hard_7-16", Task("maze", "hard", 10, 7)),
-        ("ninja", Task("ninja", "exploration")),
+        ("maze_easy_0-4", ProcgenTask("maze", "easy", 5, 0)),
+        ("maze_hard_7-16", ProcgenTask("maze", "hard", 10, 7)),
+        ("ninja", ProcgenTask("ninja", "exploration")),
     ]
 
 
@@ -187,7 +188,9 @@ def test_presets():
         range(i, i + 9) for i in range(0, 45, 9)
     ]
     assert len(planned("preset=cora")) == 30
-    assert all(load_config([f"preset={name}"]).eval.episodes >= 128 for name in PRESETS if name != "smoke")
+    assert all(
+        load_config([f"preset={name}"]).eval.episodes >= 128 for name in PRESETS if name not in ("smoke", "atari")
+    )
 
 
 def test_help_explains_every_option_and_preset(capsys):

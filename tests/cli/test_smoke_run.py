@@ -9,10 +9,10 @@ import torch
 from mlflow import MlflowClient
 from PIL import Image
 from quick import QUICK
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from tensordict import TensorDict
 
-from fmal_torchrl import LogitMatchingLoss, TaskMemory, load_policy
+from fmal_torchrl import TaskMemory, load_policy
 from fmal_torchrl.cli import analyse, evaluate
 
 TRAIN = str(Path(sys.executable).with_name("fmal-train"))
@@ -63,8 +63,11 @@ def test_the_saved_policy_is_the_adapted_one(run):
     policy, memory = load_policy(out), TaskMemory().load(out)
     assert memory.sizes == {"starpilot": 396, "bossfight": 396}
     rows = memory[:]
-    # The unadapted policy has just had its outputs redrawn, and is far from the first task's logits.
-    assert LogitMatchingLoss(policy)(rows[:396])["loss_logits"] < rows["logits"][:396].square().mean() / 10
+    learner, final = (load_file(out / f"{name}.safetensors") for name in ("stages/2", "policy"))
+    assert {name.partition(".")[0] for name in final if not final[name].equal(learner[name])} == {
+        "hidden",
+        "policy_output",
+    }
     assert policy(TensorDict(pixels=rows["pixels"][0]))["action"].shape == ()
 
 
@@ -79,7 +82,7 @@ def test_mlflow_has_the_whole_run(run):
     assert list(curve) == [0, 1024, 2048]
     assert [point.step for point in client.get_metric_history(run_id, "return_periodic/starpilot")] == [512, 1536]
     sections = sorted({key.rpartition("/")[0] for key in logged.data.metrics} - {""})  # As MLflow orders its charts.
-    assert sections[:3] == ["final", "final_unseen", "return"]
+    assert sections[:5] == ["delivered", "delivered_unseen", "final", "final_unseen", "return"]
     assert "starpilot (easy, levels 0-4)" in logged.data.tags["mlflow.note.content"]
     assert [curve[1024], curve[2048]] == [row[0] for row in results["returns"]]
     assert logged.data.metrics["final_unseen/bossfight"] == results["final_unseen"][1]

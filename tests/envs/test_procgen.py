@@ -15,8 +15,9 @@ from torchrl.envs import check_env_specs
 from toys import scripted
 
 from fmal_torchrl.envs import GAMES, make_procgen
-from fmal_torchrl.envs.engines import engine_name, explaining_missing_libraries
-from fmal_torchrl.envs.games import LEVEL_LIMIT, Task
+from fmal_torchrl.envs.engine import explaining_missing_libraries
+from fmal_torchrl.envs.procgen.engines import engine_name
+from fmal_torchrl.envs.procgen.task import LEVEL_LIMIT, ProcgenTask
 
 DATA = Path(__file__).parents[1] / "data"
 RECORDED = json.loads((DATA / "procgen_episodes.json").read_text())
@@ -196,8 +197,8 @@ def test_a_missing_library_names_its_package(library, package):
 @pytest.mark.parametrize("seed", range(10))
 def test_unseen_levels_overlap_no_training_range(seed):
     torch.manual_seed(seed)
-    tasks = [Task("maze", "easy", 10**8, start) for start in torch.randint(2 * 10**9, (6,)).tolist()]
-    tasks.append(Task("maze", "exploration"))
+    tasks = [ProcgenTask("maze", "easy", 10**8, start) for start in torch.randint(2 * 10**9, (6,)).tolist()]
+    tasks.append(ProcgenTask("maze", "exploration"))
     unseen = tasks[0].unseen(tasks).levels
     assert len(unseen) > 10**8
     assert all(unseen.stop <= task.levels.start or task.levels.stop <= unseen.start for task in tasks)

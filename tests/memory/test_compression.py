@@ -59,8 +59,8 @@ def test_a_compressed_memory_serves_every_loss_and_reopens(tmp_path):
 def test_what_cannot_be_compressed_is_refused():
     with pytest.raises(ValueError, match="at least 100"):
         TaskMemory(frame_bytes=10)
-    with pytest.raises(ValueError, match="Only colour frames"):
-        compress_frames(TensorDict(pixels=torch.zeros(1, 4, 8, 8, dtype=torch.uint8), batch_size=[1]), 200)
+    with pytest.raises(ValueError, match="Only frames of bytes"):
+        compress_frames(TensorDict(pixels=torch.zeros(1, 4, 8, 8), batch_size=[1]), 200)
     actor, memory = make_actor(), TaskMemory(4, maps=False)
     memory.record(actor, ClockEnv([5]), "a", episodes=1)
     with pytest.raises(KeyError, match="attention_map"):
@@ -74,3 +74,11 @@ def test_a_loaded_memory_with_nested_frames_takes_more_tasks(tmp_path):
     memory.save(tmp_path / "memory")
     memory.load(tmp_path / "memory").add_task(actor, states, "b")
     assert memory["seen", "pixels"].shape == (4, *SHAPE)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4, 6])
+def test_grey_and_stacked_frames_keep_each_channel(channels):
+    ramps = (torch.arange(40)[:, None] + torch.arange(30) + 30 * torch.arange(channels).view(-1, 1, 1)).byte()
+    kept = compress_frames(TensorDict(pixels=ramps[None], batch_size=[1]), 600)
+    assert kept.bytes() == 600
+    assert (decompress_frames(kept)["pixels"][0].float() - ramps).abs().mean() < 2

@@ -9,8 +9,8 @@ from torchrl.data import TensorDictReplayBuffer
 from toys import ClockEnv, FunctionalNet, filled_memory, level_and_time, make_actor, random_states, tiny_net
 
 from fmal_torchrl import FeatureAttentionLoss, TaskMemory
-from fmal_torchrl.files import write_tensors
-from fmal_torchrl.frames import pack_frames, unpack_frames
+from fmal_torchrl.core.files import write_tensors
+from fmal_torchrl.core.frames import pack_frames, unpack_frames
 from fmal_torchrl.memory.recording import _draw_round
 from fmal_torchrl.memory.teachers import restore_teacher
 from fmal_torchrl.objectives.actor import actor_logits
@@ -185,7 +185,7 @@ def test_other_files_are_refused(tmp_path):
     filled_memory(make_actor(), {"a": 2}).save(tmp_path / "cut")
     (tmp_path / "cut").write_bytes((tmp_path / "cut").read_bytes()[:-10])
     write_tensors(tmp_path / "policy", "policy", 1, {})
-    write_tensors(tmp_path / "newer", "memory", 3, {})
+    write_tensors(tmp_path / "newer", "memory", 99, {})
     for name, message in [("cut", "damaged"), ("policy", "not a memory"), ("newer", "upgrade")]:
         with pytest.raises(ValueError, match=message):
             TaskMemory().load(tmp_path / name)

@@ -4,9 +4,10 @@ from toys import NETWORKS, ClockEnv, FunctionalNet, make_actor, perturb, random_
 
 from fmal_torchrl import TaskMemory
 from fmal_torchrl.envs import make_procgen
+from fmal_torchrl.envs.procgen.engines import SPACES
 from fmal_torchrl.memory.recording import draw_states
 from fmal_torchrl.memory.teachers import make_teacher, restore_teacher, shrink_teacher
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.objectives.actor import actor_logits
 
 
@@ -28,7 +29,7 @@ def test_a_teacher_acts_as_its_network_on_new_states(network):
 
 @pytest.mark.parametrize("network", ["small", "impala"])
 def test_a_smaller_teacher_is_rougher_and_one_too_small_is_dropped(network, short_episodes):
-    actor = Agent(network).actor()
+    actor = Agent(network, SPACES).actor()
     states = draw_states(actor, make_procgen("starpilot", num_envs=16), 128, 16)
     whole = make_teacher(actor, states, 10**7)
     assert len(whole) < sum(each.nbytes for each in actor.parameters()) / 7

@@ -42,6 +42,7 @@ def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, s
     terms, kept, unadapted = EXPECTED[method]
     results = train(tmp_path, f"method={method}", *["memory.budget=10MB"] * ("ewc" in method))
     metrics = store.get_run(results["mlflow_run_id"]).data.metrics
+    first = store.get_metric_history(results["mlflow_run_id"], "delivered/starpilot")[0].value
     active = {
         key.removeprefix("train/loss_") for key, value in metrics.items() if key.startswith("train/loss_") and value
     }
@@ -51,6 +52,7 @@ def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, s
     assert (results["unadapted"] or {}).get("method") == unadapted
     assert method != "fam+fmal_plus" or "consolidate.teacher_share" in results["unadapted"]["settings"]
     assert unadapted or results["final"] == results["returns"][-1]
+    assert results["delivered"] == [[first, None], results["final"]]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_with_compressed_frames_a_method_keeps_only_what_it_reads(method, row, t
     finished, _ = run(tmp_path, *words)
     assert finished.results.memory_bytes % row == 0
     assert 20_000 - 2 * row < finished.results.memory_bytes <= 20_000
-    assert experiment(tmp_path, *words).method.describe() == finished.method.describe()
+    assert experiment(tmp_path, *words).state.method.nbytes == finished.method.nbytes
 
 
 def test_a_specialist_is_untouched_by_other_tasks(tmp_path):
@@ -83,9 +85,9 @@ def test_a_users_method_has_options_and_resumes_with_its_attributes(tmp_path):
     with pytest.raises(ValueError, match=r"Did you mean custom\.weight"):
         load_config([f"method={OWN}", "custom.wieght=1"])
     finished, _ = run(tmp_path, f"method={OWN}", "tasks=starpilot")
-    resumed = experiment(tmp_path, f"method={OWN}", "tasks=starpilot")
-    assert all(map(torch.equal, resumed.method.parts[OWN].anchors, finished.agent.cnn.parameters(), strict=True))
-    assert resumed.method.parts[OWN].nbytes == CNN
+    resumed = experiment(tmp_path, f"method={OWN}", "tasks=starpilot").state.method.parts["custom_method.py:AnchorCnn"]
+    assert all(map(torch.equal, resumed.anchors, finished.agent.cnn.parameters(), strict=True))
+    assert resumed.nbytes == CNN
 
 
 @pytest.mark.parametrize(

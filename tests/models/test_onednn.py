@@ -9,7 +9,8 @@ from torch.nn.functional import cosine_similarity
 
 from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory, adapt_policy
 from fmal_torchrl.envs import make_procgen
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.hardware import Hardware
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -23,7 +24,7 @@ def states():
 
 
 def twins(precision):
-    agent = Agent("impala", precision)
+    agent = Agent("impala", SPACES, precision)
     with torch.no_grad():  # So that the biases are not zero.
         for parameter in agent.parameters():
             parameter.add_(torch.randn_like(parameter) / 50)
@@ -34,7 +35,7 @@ def twins(precision):
 
 
 def test_a_users_method_gets_a_cnn_that_it_can_look_into(tmp_path):
-    agent = experiment(tmp_path, "network=impala", f"method={RECIPES}/custom_method.py:AnchorCnn").agent
+    agent = experiment(tmp_path, "network=impala", f"method={RECIPES}/custom_method.py:AnchorCnn").state.agent
     seen = []
     agent.cnn[0].register_forward_hook(lambda _, inputs, output: seen.append(output.abs().sum()))
     agent.value(torch.ones(1, 3, 64, 64, dtype=torch.uint8))
@@ -42,12 +43,12 @@ def test_a_users_method_gets_a_cnn_that_it_can_look_into(tmp_path):
 
 
 def test_a_cnn_that_is_to_be_compiled_stays_on_torchs_tensors():
-    assert not Hardware.choose("cpu", "float32", "default").fastest(Agent("impala")).cnn.on_onednn
+    assert not Hardware.choose("cpu", "float32", "default").fastest(Agent("impala", SPACES)).cnn.on_onednn
 
 
 def test_adaptation_fits_the_same_logits(states):
     memory = TaskMemory()
-    memory.add_task(Agent("impala").actor(), states, "old")
+    memory.add_task(Agent("impala", SPACES).actor(), states, "old")
     plain, fast = (adapt_policy(agent.actor(), memory, steps=3, lr=1e-5) for agent in twins(torch.float32))
     torch.testing.assert_close(*(policy(states.copy())["logits"] for policy in (plain, fast)), atol=1e-3, rtol=0)
 
@@ -74,7 +75,7 @@ def test_bf16_gradients_point_the_same_way_in_every_layer(states):
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_map_losses_are_the_same_on_both(states, kind, precision):
     memory, results = TaskMemory(features=True), []
-    memory.add_task(Agent("impala").actor(), states, "old")
+    memory.add_task(Agent("impala", SPACES).actor(), states, "old")
     for agent in twins(precision):
         loss, _ = kind(agent.actor(), alpha=1)(memory[:]).values()
         gradients = torch.autograd.grad(loss, [*agent.cnn.parameters(), agent.hidden.weight], materialize_grads=True)

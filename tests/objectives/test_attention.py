@@ -6,7 +6,8 @@ from torch.nn import functional as F
 from toys import ACTIONS, SHAPE, FunctionalNet, PermutingNet, convnet, make_actor, random_states
 
 from fmal_torchrl import TaskMemory, attention_distance, attention_map
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.models.agent import Agent
 
 
 def recorded_maps(actor, states, **options):
@@ -17,7 +18,7 @@ def recorded_maps(actor, states, **options):
 
 @pytest.mark.parametrize("network", ["impala", "small"])
 def test_the_recipes_maps_agree_with_captum(network):
-    agent = Agent(network)
+    agent = Agent(network, SPACES)
     states = random_states(5).set("pixels", torch.randint(256, (5, 3, 64, 64), dtype=torch.uint8))
     oracle = LayerGradientXActivation(
         lambda frames: agent.policy_output(agent.hidden(agent.cnn(frames.to(torch.uint8)))), agent.cnn

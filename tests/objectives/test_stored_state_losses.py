@@ -8,7 +8,8 @@ from torchrl.modules import GRUModule, ProbabilisticActor, TanhNormal
 from toys import NETWORKS, FunctionalNet, convnet, filled_memory, make_actor, perturb, random_states
 
 from fmal_torchrl import FeatureAttentionLoss, LogitMatchingLoss, TaskMemory
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.models.agent import Agent
 
 LOSSES = [(FeatureAttentionLoss, "loss_fam"), (LogitMatchingLoss, "loss_logits")]
 
@@ -33,7 +34,7 @@ def test_fam_is_zero_until_the_network_changes_and_then_trains_the_first_convolu
 @pytest.mark.parametrize("network", ["impala", "small"])
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_an_unchanged_network_has_no_fam_loss_in_either_precision(network, precision):
-    actor, memory = Agent(network, precision).actor(), TaskMemory()
+    actor, memory = Agent(network, SPACES, precision).actor(), TaskMemory()
     memory.add_task(actor, random_states(24).set("pixels", torch.randint(256, (24, 3, 64, 64), dtype=torch.uint8)), 0)
     with torch.autocast("cpu"):
         terms = FeatureAttentionLoss(actor)(memory.sample(7))

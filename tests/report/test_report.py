@@ -1,15 +1,16 @@
 import csv
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from quick import load_config
+from scipy import stats
 
 from fmal_torchrl.analysis.style import method_styles
 from fmal_torchrl.cli import report
-from fmal_torchrl.envs.games import Task
+from fmal_torchrl.envs.procgen.task import ProcgenTask
 from fmal_torchrl.methods.names import METHODS
 from fmal_torchrl.report.selection import Found, find_in_folders, make_rows
-from fmal_torchrl.training.results import Evaluation, Results
+from fmal_torchrl.results.results import Evaluation, Results
 
 HOSTILE = r"=<b>$\x_1{&%|"
 SETUP = dict.fromkeys(["device", "threads", "precision", "engine", "fmal-torchrl"], "any")
@@ -26,8 +27,10 @@ def write_run(folder, method, seed, returns, final, *words, names=(HOSTILE, "coi
     evaluations = [Evaluation(step, kind, 128, row, [0.1, 0.1], [2.5, 5], [0.1, 0.1]) for step, kind, row in rows]
     seconds = {"training": 60, "recording": 30, "adaptation": 30}
     entries = {"settings": {}, "config": asdict(load_config([f"seed={seed}", *words])), "setup": SETUP} | entries
-    definitions = [Task("starpilot"), Task("coinrun")]
+    definitions = [ProcgenTask("starpilot"), ProcgenTask("coinrun")]
     results = Results(list(names), list(names), definitions, 100, evaluations, 1, seconds, method, **entries)
+    first = Evaluation(100, "delivered", 128, [returns[0][0], None], [0.1, None], [2.5, None], [0.1, None])
+    results.deliveries = entries.get("deliveries", [first, replace(evaluations[-1], kind="delivered")])
     results.save(folder / "results.json")
 
 
@@ -52,7 +55,7 @@ def out(tmp_path_factory):
         (runs / name / file).write_text("{")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(runs)
-        report.main([".", "lm", "--out", "report", "--no-mlflow"])
+        report.main([".", "lm", "--compare", "LM", "finetune", "--out", "report", "--no-mlflow"])
     return runs / "report"
 
 
@@ -68,13 +71,14 @@ def test_a_worked_example(out):
         "Normalised performance": (6.5 / 61.5 + 4 / 5) / 2,
         "Backward transfer": -3.5 / 61.5,
         "Forward transfer": 1 / 5,
-        "CORA forgetting": 10 * 10 / 12.5,
+        "CORA forgetting": 10 * 3.5 / 12.5,
         "CORA zero-shot transfer": 10 * 1 / 10,
         "MB kept": 3,
         "Minutes": 2,
     }
     assert {key: float(means["lm"][key]) for key in expected} == pytest.approx(expected)
     assert [float(means["finetune"][key]) for key in ("Specialist score", "MB kept", "Minutes")] == [0.625, 0, 1]
+    assert float(means["finetune"]["CORA forgetting"]) == 10 * 10 / 12.5
     assert (means["specialists"]["Specialist score"], means["specialists"]["Specialist score low"]) == ("1.0", "")
     assert table(out, "mean_unseen")["lm"]["Specialist score"] == "undefined"
 
@@ -142,3 +146,23 @@ def test_no_two_rows_share_a_marker():
     styles = method_styles(methods)
     assert len({style["marker"] for style in styles}) == len(methods)
     assert styles[3] == method_styles([methods[3]])[0]
+
+
+def test_two_methods_are_compared_seed_by_seed(out):
+    with (out / "tables/differences.csv").open(encoding="utf-8-sig") as file:
+        rows = {row["In"]: row for row in csv.DictReader(file)}
+    row, test = rows[f"Return on {HOSTILE}"], stats.ttest_rel([7.5, 10.5], [2.5, 2.5])
+    assert [float(row[key]) for key in ("Mean low", "Mean high")] == pytest.approx(test.confidence_interval())
+    assert (row["Mean"], row["Seeds above zero"], row["Each seed"]) == ("6.5", "2 of 2", "0: +5.00, 1: +8.00")
+    with pytest.raises(SystemExit, match="not 'der': finetune; lm; specialists"):
+        report.main([str(out.parent), "--compare", "lm", "der", "--out", str(out), "--no-mlflow"])
+
+
+def test_what_an_older_run_did_not_measure_is_undefined_and_a_passed_budget_is_named(tmp_path, capsys):
+    unadapted = {"method": "finetune", "settings": {}, "memory_bytes": 0}
+    write_run(tmp_path / "a", "lm", 0, [[12.5, 6], [2.5, 10]], [9, 9], unadapted=unadapted, deliveries=[])
+    write_run(tmp_path / "b", "m.py:Big", 0, [[12.5, 6], [2.5, 10]], [2.5, 10], over_budget=1)
+    report.main([str(tmp_path), "--out", str(tmp_path / "report"), "--no-mlflow"])
+    forgetting = {name: row["CORA forgetting"] for name, row in table(tmp_path / "report", "mean").items()}
+    assert forgetting == {"finetune": "8.0", "lm": "undefined", "Big": "8.0"}
+    assert "more than their memory.budget: Big." in capsys.readouterr().out

@@ -20,13 +20,13 @@ from fmal_torchrl.config.presets import PRESETS
 from fmal_torchrl.config.reading import expand_sweep, read_words
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.memory import task_memory
-from fmal_torchrl.methods.consolidation import Consolidation
+from fmal_torchrl.methods.fmal_plus import Consolidation
+from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import store_config
 from fmal_torchrl.runs.placing import place_runs
 from fmal_torchrl.tracking.terminal import Progress
 from fmal_torchrl.training import hardware, ppo
 from fmal_torchrl.training.checkpoints import Checkpoints
-from fmal_torchrl.training.results import Results
 
 pytestmark = pytest.mark.usefixtures("store", "short_episodes")
 ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
@@ -142,7 +142,7 @@ def test_an_option_that_has_had_no_effect_may_change(tmp_path, store, minibatch,
     with pytest.raises(SystemExit, match=f"other options: {too_late.partition('=')[0]} [^)]*.[.] Leave"):
         main([f"out={tmp_path / 'changed'}", *changes, too_late])
     changed = train(tmp_path / "changed", tasks, *changes)
-    assert changed["evaluations"][-1] == whole["evaluations"][-1]
+    assert changed["deliveries"] == whole["deliveries"]
     assert weights(tmp_path / "changed/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     key, value = changes[0].split("=")
     assert store.get_run(changed["mlflow_run_id"]).data.params[key] == value
@@ -222,7 +222,7 @@ def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, 
     before = contents(tmp_path / "sweep")
     extended = train(tmp_path / "three", tasks, f"continue_from={tmp_path / 'sweep'}")
     assert contents(tmp_path / "sweep") == before
-    assert (extended["evaluations"], extended["memory_bytes"]) == (whole["evaluations"], whole["memory_bytes"])
+    assert all(extended[key] == whole[key] for key in ("evaluations", "deliveries", "memory_bytes"))
     assert weights(tmp_path / "three/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     assert logged_run(store, tmp_path / "three") == ("FINISHED", [512, 1024, 1536])
     times = [
@@ -248,7 +248,7 @@ def test_another_last_step_needs_no_new_training(tmp_path):
     for source in ("source", "whole"):
         out = tmp_path / f"after {source}"
         continued = train(out, *words, "method=fmal_plus", f"continue_from={tmp_path / source}")
-        assert continued["evaluations"] == whole["evaluations"]
+        assert (continued["evaluations"], continued["deliveries"]) == (whole["evaluations"], whole["deliveries"])
         assert weights(out / "policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     assert continued["seconds"]["training"] == whole["seconds"]["training"]
     assert TaskMemory().load(out).teachers.keys() == set(whole["tasks"])
@@ -278,7 +278,9 @@ def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp
     train(tmp_path / "whole", *words, "tasks=[starpilot,starpilot]")
     assert weights(tmp_path / "two/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     assert extended["evaluations"][1]["unseen"] == [None, None]
-    assert None not in extended["untrained_unseen"] + extended["returns_unseen"][0]
+    assert (
+        None not in extended["untrained_unseen"] + extended["returns_unseen"][0] + extended["delivered_unseen"][0][:1]
+    )
 
 
 # A teacher is deflated, so its size varies with the weights that the resumed run ends with.

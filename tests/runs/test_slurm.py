@@ -4,7 +4,8 @@ import os
 
 import submitit
 
-from fmal_torchrl.config.schema import LaunchConfig, RunConfig, SlurmConfig
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.sections import LaunchConfig, SlurmConfig
 from fmal_torchrl.runs import slurm
 from fmal_torchrl.runs.job import Job
 

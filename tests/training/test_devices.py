@@ -1,16 +1,20 @@
-"""The GPU path. These need neither Hydra nor MLflow, so that they run wherever the library does."""
+"""The GPU path. These do not need MLflow, so that they run wherever the library does."""
 
 import pytest
 import torch
+from quick import learn
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fmal_torchrl import DistillationLoss, FeatureAttentionLoss, FMALLoss, TaskMemory
-from fmal_torchrl.config.schema import PPOConfig, RunConfig, from_dict
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.sections import PPOConfig
+from fmal_torchrl.core.options import from_dict
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.models.agent import Agent
+from fmal_torchrl.training.experiment import assemble
 from fmal_torchrl.training.optimizer import AgentOptimizer
 from fmal_torchrl.training.ppo import make_ppo_loss, optimise
-from fmal_torchrl.training.sequence import Experiment
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PPO = PPOConfig(num_envs=16, rollout_steps=32, epochs=1, minibatches=4)
@@ -23,8 +27,8 @@ def prepared_update(device, precision=torch.float32, muon_lr=0):
     pixels = torch.randint(256, (32, 3, 64, 64), dtype=torch.uint8)
     rollout = TensorDict(numbers, [32]).update({"pixels": pixels, "action": torch.randint(15, (32,))})
     rollout["action_log_prob"] = torch.full((32,), -2.7)
-    memory, agent = TaskMemory(), Agent("impala", precision)
-    memory.add_task(Agent("impala").actor(), rollout, "old")
+    memory, agent = TaskMemory(), Agent("impala", SPACES, precision)
+    memory.add_task(Agent("impala", SPACES).actor(), rollout, "old")
     loss = ppo = make_ppo_loss(agent, PPO)
     for kind in (FeatureAttentionLoss, DistillationLoss):
         loss = FMALLoss(loss, kind(agent.actor()), memory, batch_size=8)
@@ -98,13 +102,9 @@ def test_every_term_trains_the_impala_cnn_across_a_resume(tmp_path, short_episod
         def on_update(self, step, metrics):
             updates.append(metrics)
 
-        def on_evaluation(self, tasks, evaluation):
-            pass
-
     with pytest.raises(KeyboardInterrupt):
-        Experiment(config).run([StopAfterThree()])
-    resumed = Experiment(config)
-    resumed.load_state_dict(resumed.checkpoints.load())
-    resumed.run([StopAfterThree()])
-    assert next(resumed.agent.parameters()).device.type == device
+        learn(assemble(config), StopAfterThree())
+    resumed = assemble(config)
+    resumed.state.load_state_dict(resumed.state.checkpoints.load())
+    assert next(learn(resumed, StopAfterThree()).agent.parameters()).device.type == device
     assert all(updates[4][f"train/loss_{name}"] > 0 for name in ("fam", "fm", "distill", "ewc", "policy_cloning"))

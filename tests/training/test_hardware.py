@@ -6,7 +6,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from fmal_torchrl.frames import on_cpu
+from fmal_torchrl.core.frames import on_cpu
 from fmal_torchrl.training.hardware import Hardware, keep_freed_memory
 
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from quick import Updates, experiment, run
+from quick import Updates, experiment, learn, run
 
-from fmal_torchrl.config.schema import PPOConfig
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.config.sections import PPOConfig
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.optimizer import AgentOptimizer
 
@@ -23,7 +24,7 @@ def step_with(optimizer, agent, seed):
 
 
 def test_without_muon_it_is_adam():
-    ours = Agent("small")
+    ours = Agent("small", SPACES)
     plain = copy.deepcopy(ours)
     optimizer, adam = AgentOptimizer(ours, PPOConfig()), torch.optim.Adam(plain.parameters(), 5e-4, eps=1e-5)
     for seed in range(3):
@@ -34,7 +35,7 @@ def test_without_muon_it_is_adam():
 
 @pytest.mark.parametrize("network", ["small", "impala"])
 def test_inner_weights_move_against_the_gradients_polar_factor_and_the_rest_as_under_adam(network):
-    agent = Agent(network)
+    agent = Agent(network, SPACES)
     steps = step_with(AgentOptimizer(agent, PPOConfig(lr=0.1, muon_lr=0.002)), agent, 0)
     for name, (gradient, change) in steps.items():
         if name.endswith("bias") or "_output" in name:
@@ -48,7 +49,7 @@ def test_inner_weights_move_against_the_gradients_polar_factor_and_the_rest_as_u
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_its_steps_are_those_of_torchs_muon(precision):
-    agent, name = Agent("small", precision), "cnn.4.weight"
+    agent, name = Agent("small", SPACES, precision), "cnn.4.weight"
     optimizer, matrix = AgentOptimizer(agent, PPOConfig(muon_lr=0.002)), torch.zeros(32, 288)
     muon = torch.optim.Muon([matrix], 0.002, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for seed in range(3):
@@ -59,7 +60,7 @@ def test_its_steps_are_those_of_torchs_muon(precision):
 
 
 def test_a_frozen_weight_stays():
-    agent = Agent("small")
+    agent = Agent("small", SPACES)
     optimizer = AgentOptimizer(agent, PPOConfig(muon_lr=0.002))
     step_with(optimizer, agent, 0)
     agent.hidden.weight.requires_grad_(False)
@@ -69,7 +70,7 @@ def test_a_frozen_weight_stays():
 
 @pytest.mark.parametrize("muon_lr", [0, 0.002])
 def test_it_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(tmp_path, muon_lr):
-    agent, config = Agent("small"), PPOConfig(muon_lr=muon_lr)
+    agent, config = Agent("small", SPACES), PPOConfig(muon_lr=muon_lr)
     optimizer = AgentOptimizer(agent, config)
     step_with(optimizer, agent, 0)
     Checkpoints(tmp_path).offer(optimizer.state_dict(), now=True)
@@ -84,7 +85,7 @@ def test_a_stored_state_of_muon_opens(tmp_path):
     stored = Path(__file__).parents[1] / "data/format_2/muon.safetensors.xz"
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/000001.safetensors").write_bytes(lzma.decompress(stored.read_bytes()))
-    optimizer = AgentOptimizer(Agent("small"), PPOConfig(muon_lr=0.002))
+    optimizer = AgentOptimizer(Agent("small", SPACES), PPOConfig(muon_lr=0.002))
     optimizer.load_state_dict(Checkpoints(tmp_path).load())
     state = optimizer.state_dict()
     assert (len(state["muon"]), len(state["state"])) == (4, 8)
@@ -95,8 +96,8 @@ def test_a_stored_state_of_muon_opens(tmp_path):
 def test_a_run_with_muon_trains_the_cnn_on_every_task_and_resumes(tmp_path, short_episodes):
     words = ["ppo.lr=0", "ppo.muon_lr=2e-3", "steps_per_task=1024"]
     with pytest.raises(KeyboardInterrupt):
-        experiment(tmp_path, *words).run([Updates(lambda _, updates: updates == 3)])
-    stopped = experiment(tmp_path, *words)
+        learn(experiment(tmp_path, *words), Updates(lambda _, updates: updates == 3))
+    stopped = experiment(tmp_path, *words).state
     finished, updates = run(tmp_path, *words)
     assert [update["train/loss_fam"] > 0 for update in updates] == [True]
     before, after = stopped.agent.state_dict(), finished.agent.state_dict()

@@ -6,9 +6,10 @@ from tensordict import TensorDict
 from toys import scripted
 
 from fmal_torchrl import FeatureAttentionLoss, FMALLoss, TaskMemory
-from fmal_torchrl.config.schema import PPOConfig
+from fmal_torchrl.config.sections import PPOConfig
 from fmal_torchrl.envs import ScaleReward, make_procgen
-from fmal_torchrl.models.networks import Agent
+from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.ppo import backpropagate, make_ppo_loss, update
 from fmal_torchrl.training.rollouts import collect_rollouts
 
@@ -28,7 +29,7 @@ def gradient(agent):
 
 @pytest.fixture
 def agent():
-    return Agent("small")
+    return Agent("small", SPACES)
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_loss_and_gradient_equal_a_plain_calculation(agent, rollout, chunk_size)
 
 def test_chunking_leaves_the_fmal_gradient_unchanged(agent, rollout):
     ppo, results = make_ppo_loss(agent, CONFIG), []
-    old_actor = Agent("small").actor()
+    old_actor = Agent("small", SPACES).actor()
     for chunk_size in (256, 100):
         memory = TaskMemory()
         memory.add_task(old_actor, rollout[:32], "old")

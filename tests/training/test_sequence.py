@@ -1,6 +1,6 @@
 import pytest
 import torch
-from quick import Updates, experiment, run, weights
+from quick import Updates, experiment, learn, run, weights
 from safetensors.torch import load_file
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -41,14 +41,23 @@ def test_output_layers_are_redrawn_when_the_game_changes(tmp_path, words, redraw
 def test_a_run_stopped_in_every_phase_but_training_equals_one_that_never_stopped(tmp_path, method):
     words = [f"method={method}", "memory.budget=6MB", "cycles=2"]
     whole, _ = run(tmp_path / "whole", *words)
-    stops = [("evaluating", 0), ("recording", 1), ("evaluating", 1), ("task 2", 1), ("task 4", 3), ("adapting", 4)]
+    stops = [
+        ("evaluating", 0),
+        ("evaluating", 1),
+        ("recording", 1),
+        ("adapting", 1),
+        ("task 2", 1),
+        ("task 4", 3),
+        ("adapting", 4),
+    ]
     for phase, step in stops:
         stopped = experiment(tmp_path / "stopped", *words)
         with pytest.raises(KeyboardInterrupt):
-            stopped.run([Updates(lambda doing, _: doing.startswith(phase) and stopped.step == 512 * step)])  # noqa: B023
+            learn(stopped, Updates(lambda doing, _: doing.startswith(phase) and stopped.state.step == 512 * step))  # noqa: B023
     resumed, updates = run(tmp_path / "stopped", *words)
     assert not updates
     assert resumed.results.evaluations == whole.results.evaluations
+    assert resumed.results.deliveries == whole.results.deliveries
     assert resumed.results.memory_bytes == whole.results.memory_bytes
     for path in [*(tmp_path / "whole").glob("polic*/*"), *(tmp_path / "whole").glob("policy.*")]:
         assert weights(path).equal(weights(tmp_path / "stopped" / path.relative_to(tmp_path / "whole")))
@@ -57,9 +66,9 @@ def test_a_run_stopped_in_every_phase_but_training_equals_one_that_never_stopped
 def test_within_a_task_adam_and_the_reward_scale_go_on(tmp_path, monkeypatch):
     words = ["method=finetune", "tasks=starpilot", "steps_per_task=1536"]
     with pytest.raises(KeyboardInterrupt):
-        experiment(tmp_path, *words).run([Updates(lambda _, updates: updates == 1)])
+        learn(experiment(tmp_path, *words), Updates(lambda _, updates: updates == 1))
     resumed = experiment(tmp_path, *words)
-    saved = resumed.state_dict()["within_task"]["optimizer"]["state"]
+    saved = resumed.state.within_task["optimizer"]["state"]
     step, checked = torch.optim.Adam.step, []
 
     def checked_step(optimizer):
@@ -73,8 +82,8 @@ def test_within_a_task_adam_and_the_reward_scale_go_on(tmp_path, monkeypatch):
 
     monkeypatch.setattr(torch.optim.Adam, "step", checked_step)
     with pytest.raises(KeyboardInterrupt):
-        resumed.run([Updates(lambda _, updates: updates == 1)])
-    state = resumed.checkpoints.load()
+        learn(resumed, Updates(lambda _, updates: updates == 1))
+    state = resumed.state.checkpoints.load()
     assert checked == [True]
     assert (state["step"], state["within_task"]["optimizer"]["state"][0]["step"]) == (1024, 8)
     assert state["within_task"]["reward_moments"][0] == pytest.approx(1024, abs=0.01)

@@ -1,0 +1,1 @@
+"""What every other part uses: checks, seeds, safe files, frames and options."""

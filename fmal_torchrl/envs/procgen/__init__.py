@@ -1,0 +1,1 @@
+"""All that knows Procgen: its games and levels, its two engines, and its scale of scores."""

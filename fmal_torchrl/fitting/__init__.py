@@ -1,0 +1,1 @@
+"""What a training loop calls between tasks: adaptation, consolidation and evaluation."""

@@ -1,0 +1,101 @@
+"""The recipe's CNNs. Each takes the shape ``(C, H, W)`` of a frame, as a user's does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fmal_torchrl.core.checks import choice
+from fmal_torchrl.core.spaces import Shape
+from fmal_torchrl.core.user_code import is_address, load, normalised
+
+
+class Conv3x3(nn.Conv2d):
+    """Keeps the height and width. Unlike ``Conv2d``, it also takes bf16 in oneDNN's layout."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_mkldnn:
+            return super().forward(input)
+        assert self.bias is not None
+        weight = self.weight.to(input.dtype).contiguous()
+        return torch.mkldnn_convolution(input, weight, self.bias.to(input.dtype), (1, 1), (1, 1), (1, 1), 1)
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = Conv3x3(channels, channels), Conv3x3(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x.relu()).relu_()).add_(x)
+
+
+class Symbols(nn.Module):
+    """MiniGrid's three channels are numbers of objects, colours and states. This gives each value a channel."""
+
+    COUNTS = (11, 6, 3)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        numbers = (255 * frames).round().movedim(1, -1).split(1, -1)
+        found = [
+            each == torch.arange(count, device=each.device) for each, count in zip(numbers, self.COUNTS, strict=True)
+        ]
+        return torch.cat(found, -1).movedim(-1, 1).to(frames.dtype)
+
+
+def impala(frame: Shape) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, channels in ((frame[0], 16), (16, 32), (32, 32)):
+        layers += [Conv3x3(inputs, channels), nn.MaxPool2d(3, stride=2, padding=1)]
+        layers += [Residual(channels), Residual(channels)]
+    return nn.Sequential(*layers, nn.ReLU())
+
+
+def small(frame: Shape) -> nn.Sequential:
+    return _with_relus(nn.Conv2d(frame[0], 16, 4, 4), nn.Conv2d(16, 32, 3, 2, 1), nn.Conv2d(32, 32, 3, 1, 1))
+
+
+def nature(frame: Shape) -> nn.Sequential:
+    """DQN's (Mnih et al., 2015)."""
+    return _with_relus(nn.Conv2d(frame[0], 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3))
+
+
+def minigrid(frame: Shape) -> nn.Sequential:
+    return _with_relus(nn.Conv2d(sum(Symbols.COUNTS), 16, 2), nn.Conv2d(16, 32, 2)).insert(0, Symbols())
+
+
+def _with_relus(*layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(*(each for layer in layers for each in (layer, nn.ReLU(inplace=True))))
+
+
+@dataclass(frozen=True)
+class Network:
+    """A CNN, the width of the dense layer after it, and how their weights are drawn."""
+
+    cnn: Callable[[Shape], nn.Module]
+    hidden_units: int = 256
+    scheme: Callable[..., Tensor] = nn.init.orthogonal_
+    gain: float = 2**0.5
+
+
+NETWORKS = {
+    "impala": Network(impala, scheme=nn.init.xavier_uniform_, gain=1.0),  # As OpenAI's starts.
+    "small": Network(small),
+    "nature": Network(nature, 512),
+    "minigrid": Network(minigrid, 128),
+}
+
+
+def network_name(typed: str) -> str:
+    """The one spelling of ``network=``."""
+    if is_address(typed):
+        return normalised(typed)
+    return choice("network", typed, NETWORKS, listed=f"Choose from: {', '.join(NETWORKS)}; or write file.py:name.")
+
+
+def find_network(name: str) -> Network:
+    return Network(load(name, "network")) if is_address(name) else NETWORKS[network_name(name)]

@@ -1,0 +1,1 @@
+"""What a run measured, and the metrics as pure functions."""

@@ -1,0 +1,98 @@
+"""Continual-learning metrics. NaN stands for a value that is undefined.
+
+``returns[j, i]`` is the return on task ``i`` after the ``j``-th training, and ``sequence[j]`` is the task of that
+training. ``untrained`` and ``final`` hold a return per task.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+type Array = NDArray[Any]
+_RESAMPLES = 10_000
+# A divisor counts as zero unless it is this many standard errors above it.
+_STANDARD_ERRORS = 2
+
+
+def specialist_scores(final: Array, untrained: Array, gain: Array, gain_error: Array) -> Array:
+    """Per task, the gain over the untrained policy as a share of the specialist's ``gain``."""
+    return (final - untrained) / _clearly_positive(gain, gain_error)
+
+
+def just_learned(returns: Array, sequence: Sequence[int]) -> Array:
+    """Per task, the return right after its last training."""
+    last = {task: stage for stage, task in enumerate(sequence)}
+    return np.array([returns[last[task], task] for task in range(returns.shape[1])])
+
+
+def backward_transfer(returns: Array, final: Array, sequence: Sequence[int]) -> float:
+    """The mean change since a task was last trained, over all tasks but the last trained."""
+    return _mean(np.delete(final - just_learned(returns, sequence), sequence[-1]))
+
+
+def forward_transfer(returns: Array, untrained: Array, sequence: Sequence[int]) -> float:
+    """GEM's: the mean gain on a task just before its first training, over all tasks but the first."""
+    tasks = set(sequence) - {sequence[0]}
+    return _mean([returns[sequence.index(task) - 1, task] - untrained[task] for task in tasks])
+
+
+def cora_metrics(
+    returns: Array, untrained: Array, sequence: Sequence[int], largest: Array, largest_error: Array
+) -> tuple[float, float]:
+    """CORA's mean isolated forgetting and zero-shot transfer, up to the first training that revisits a task.
+
+    ``largest`` is the largest absolute return seen on each task.
+    """
+    gains = 10 * np.diff(np.vstack([untrained, returns]), axis=0) / _clearly_positive(largest, largest_error)
+    count = next((stage for stage, task in enumerate(sequence) if task in sequence[:stage]), len(sequence))
+    forgetting = [-gains[stage, task] for stage in range(count) for task in sequence[:stage]]
+    transfer = [gains[stage, task] for stage in range(count) for task in sequence[stage + 1 : count]]
+    return _mean(forgetting), _mean(transfer)
+
+
+def interquartile_mean(values: Array, axis: int = 0) -> Array:
+    """The mean without the lowest and the highest quarter, each rounded down."""
+    return stats.trim_mean(values, 0.25, axis=axis)
+
+
+def bootstrap_interval(values: Array, statistic: Callable[..., Array] = np.mean) -> tuple[Array, Array]:
+    """The 95% percentile interval over the first axis. One value has none."""
+    if len(values) < 2:
+        return np.full(values.shape[1:], np.nan), np.full(values.shape[1:], np.nan)
+    rows = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
+    resampled = np.concatenate([statistic(values[part], axis=1) for part in np.array_split(rows, 20)])
+    low, high = np.quantile(resampled, [0.025, 0.975], axis=0)
+    return low, high
+
+
+def paired_interval(differences: Array) -> tuple[float, float]:
+    """Student's 95% interval of a mean difference. One value has none."""
+    if len(differences) < 2:
+        return np.nan, np.nan
+    radius = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    return float(differences.mean() - radius), float(differences.mean() + radius)
+
+
+def map_entropy(maps: Array) -> Array:
+    """Per map, the entropy in nats of its magnitudes, scaled to sum to one. An all-zero map has none."""
+    with np.errstate(invalid="ignore"):
+        return stats.entropy(np.abs(maps).reshape(len(maps), -1), axis=1)
+
+
+def linear_cka(first: Array, second: Array) -> float:
+    """Linear centred kernel alignment of two embeddings ``[N, ...]`` of the same states: 1 up to rotation and scale."""
+    centred = (values - values.mean(0) for values in (first.astype(float), second.astype(float)))
+    one, other = ((flat := values.reshape(len(values), -1)) @ flat.T for values in centred)
+    scale = np.linalg.norm(one) * np.linalg.norm(other)
+    return float((one * other).sum() / scale) if scale else np.nan
+
+
+def _clearly_positive(values: Array, errors: Array) -> Array:
+    return np.where(values > _STANDARD_ERRORS * errors + 1e-6, values, np.nan)
+
+
+def _mean(values: Sequence[float] | Array) -> float:
+    return float(np.mean(values)) if len(values) else np.nan
