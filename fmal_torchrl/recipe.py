@@ -19,6 +19,7 @@ import torch
 from fmal_torchrl.config.arguments import words_for
 from fmal_torchrl.config.code import overlooking_own_changes
 from fmal_torchrl.config.reading import read_words
+from fmal_torchrl.core.modules import plain_modes
 from fmal_torchrl.core.seeding import private_random_stream
 from fmal_torchrl.core.user_code import giving
 from fmal_torchrl.methods.names import short_name
@@ -85,13 +86,18 @@ def noting_how_to_go_on(out: str) -> Iterator[None]:
 
 @contextmanager
 def _own_torch(threads: int) -> Iterator[None]:
-    """The caller keeps its threads and random stream, and its gradient mode does not reach the run."""
+    """The caller keeps its threads and random stream, and its modes do not reach the run."""
     before = torch.get_num_threads()
     keep_freed_memory()
     if threads:
         torch.set_num_threads(threads)
     try:
-        with private_random_stream(), torch.inference_mode(False), torch.enable_grad():
+        with (
+            private_random_stream(),
+            plain_modes(torch.device("cpu")),
+            plain_modes(torch.device("cuda")),
+            torch.enable_grad(),
+        ):
             yield
     finally:
         if threads:

@@ -44,7 +44,7 @@ def test_python_off_the_main_thread_gives_the_commands_run_and_leaves_torch_as_i
             [{"game": Cue, "task": task} for task in (0, 1)],
             lambda step, _: steps.append(step + torch.rand(1)),
         )
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu"):
             options = {
                 "tasks": tasks,
                 "network": cnn,

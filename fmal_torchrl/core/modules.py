@@ -33,7 +33,8 @@ def plain_modes(device: torch.device) -> Iterator[None]:
     """Sets the caller's autocast and inference mode aside, which would make a result depend on who asks for it."""
     with (
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
-        torch.autocast(device.type, enabled=False),
+        # A network's own autocast would otherwise keep its first cast of each weight until this block ends.
+        torch.autocast(device.type, enabled=False, cache_enabled=False),
     ):
         yield
 
@@ -42,8 +43,11 @@ def plain_modes(device: torch.device) -> Iterator[None]:
 def fixed_weights(device: torch.device) -> Iterator[None]:
     """A stretch of inference, within which a network that uses autocast casts its weights only once."""
     # Autocast keeps its casts until the outermost block ends, even if that block is disabled.
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False, cache_enabled=True):
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 def usable_by_autograd(values: Tensor) -> Tensor:

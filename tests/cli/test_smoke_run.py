@@ -9,10 +9,10 @@ import torch
 from mlflow import MlflowClient
 from PIL import Image
 from quick import QUICK
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from tensordict import TensorDict
 
-from fmal_torchrl import TaskMemory, load_policy
+from fmal_torchrl import LogitMatchingLoss, TaskMemory, load_policy
 from fmal_torchrl.cli import analyse, evaluate
 
 TRAIN = str(Path(sys.executable).with_name("fmal-train"))
@@ -63,11 +63,8 @@ def test_the_saved_policy_is_the_adapted_one(run):
     policy, memory = load_policy(out), TaskMemory().load(out)
     assert memory.sizes == {"starpilot": 396, "bossfight": 396}
     rows = memory[:]
-    learner, final = (load_file(out / f"{name}.safetensors") for name in ("stages/2", "policy"))
-    assert {name.partition(".")[0] for name in final if not final[name].equal(learner[name])} == {
-        "hidden",
-        "policy_output",
-    }
+    # The unadapted policy has just had its outputs redrawn, and is far from the first task's logits.
+    assert LogitMatchingLoss(policy)(rows[:396])["loss_logits"] < rows["logits"][:396].square().mean() / 10
     assert policy(TensorDict(pixels=rows["pixels"][0]))["action"].shape == ()
 
 
