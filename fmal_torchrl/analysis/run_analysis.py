@@ -1,6 +1,7 @@
 """Every analysis of one finished run, from the files in its folder."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache, cached_property
@@ -154,7 +155,7 @@ def _follow_states(
                 "cka": np.array([linear_cka(each, features[end]) for each in features]),
             }
             columns = {"stored map": stored["attention_map"]}
-            columns |= {f"{stage}: {stages[stage]}".replace("after ", "after\n"): maps[stage] for stage in shown[1:]}
+            columns |= {textwrap.fill(f"{stage}: {stages[stage]}", 18): maps[stage] for stage in shown[1:]}
             with attempts.at(f"the attention picture of {name}"):
                 save_attention_figure(
                     f"{name}, {LEVEL_NAMES[levels]}" if results.task(name).has_levels else name,
