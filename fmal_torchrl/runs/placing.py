@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.schema import ONE_OFF, RunConfig
 from fmal_torchrl.core.options import flatten, is_among
 from fmal_torchrl.methods.names import short_name, without_folders
 from fmal_torchrl.runs.folder import FREE_TO_CHANGE, check_folder, differences, stored_config
@@ -21,7 +21,8 @@ def place_runs(folder: Path, runs: Sequence[Mapping[str, str]]) -> list[Job]:
     varied = [
         key
         for key in dict.fromkeys(key for run in runs for key in run)
-        if len({str(each.get(key, run.get(key))) for each, run in zip(values, runs, strict=True) if key in run}) > 1
+        if key not in ONE_OFF
+        and len({str(each.get(key, run.get(key))) for each, run in zip(values, runs, strict=True) if key in run}) > 1
     ]
     swept_setup = [key for key in varied if is_among(key, FREE_TO_CHANGE)]
     known: dict[Path, RunConfig] = {}

@@ -118,6 +118,14 @@ def test_a_sweep_finds_its_runs_after_a_default_has_changed(tmp_path, monkeypatc
     assert placed == [("finetune-seed0", 5), ("finetune-seed1", 7)]
 
 
+def test_a_sweep_that_continues_another_is_named_by_what_was_swept(tmp_path):
+    for seed in (0, 1):
+        train(tmp_path / f"first/{seed}", "tasks=starpilot", f"seed={seed}")
+    runs, _ = expand_sweep(read_words([*QUICK, "seed=0,1", f"continue_from={tmp_path / 'first'}"]))
+    placed = [(job.out.name, job.config.continue_from[-1]) for job in place_runs(tmp_path / "next", runs)]
+    assert placed == [("fmal-seed0", "0"), ("fmal-seed1", "1")]
+
+
 def test_stored_options_never_run_code(tmp_path):
     (code := tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     store_config(tmp_path / "run", RunConfig(method=f"{code}:Mine"))
