@@ -5,17 +5,16 @@ python benchmarks/speed.py [--parts PART ...] [--cleanrl 'python path/to/ppo_pro
 
 import argparse
 import json
-import multiprocessing
 import resource
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 import speed_of_commands as commands
 import speed_of_library as library
 import torch
+from speed_of_presets import presets
 from speed_to_score import score
-from timing import Comparison, Setup
+from timing import Comparison, Setup, in_new_process
 
 from fmal_torchrl.training.hardware import keep_freed_memory
 
@@ -23,7 +22,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(commands.cleanrl, score, library.update, library.composed, library.collection, commands.phases),
-        *(commands.paper_phases, library.memory, commands.startup, commands.report, library.compiled),
+        *(commands.paper_phases, library.memory, commands.startup, commands.report, library.compiled, presets),
     )
 }
 
@@ -50,9 +49,7 @@ def main() -> None:
     for part in PARTS:
         path = folder / f"{part}.json"
         if part in args.parts:
-            # A process of its own gives the part its own peak memory, allocator and compiled code.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                path.write_text(json.dumps(process.submit(measure, part, setup).result()) + "\n")
+            path.write_text(json.dumps(in_new_process(measure, part, setup)) + "\n")
         for comparison in json.loads(path.read_text())["comparisons"] if path.exists() else ():
             print(Comparison(**comparison).row(), flush=True)
     for path in sorted(folder.glob("*.json")):

@@ -1,11 +1,13 @@
 """Timing two works in alternation, and showing the result."""
 
+import multiprocessing
 import os
 import shlex
 import statistics
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +66,12 @@ def milliseconds(
 
     times = alternate({name: lambda work=work: timed(work) for name, work in works.items()}, repeats + warm_up)
     return {name: values[-repeats:] for name, values in times.items()}
+
+
+def in_new_process[Result](work: Callable[..., Result], *arguments: object) -> Result:
+    """This gives the work its own peak memory, allocator and kernels."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
 
 
 def run(command: Sequence[str], folder: str | None = None, fails: bool = False) -> tuple[str, float]:

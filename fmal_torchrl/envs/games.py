@@ -35,7 +35,7 @@ class Games:
     def make_for_episodes(self, task: Task, purpose: Purpose, episodes: int) -> GameEnv:
         rounds = math.ceil(episodes / task.most_at_once)
         env = self.make(task, purpose, math.ceil(episodes / rounds))
-        env.cut_episodes(self.episode_limit, partial(self._note_cut, f"{purpose[0]} {task.name}"))
+        env.games.limit = self.episode_limit, partial(self._note_cut, f"{purpose[0]} {task.name}")
         return env
 
     def _note_cut(self, doing: str, count: int) -> None:

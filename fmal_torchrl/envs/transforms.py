@@ -28,20 +28,25 @@ class ScaleReward(Transform):
         self.register_buffer("moments", torch.tensor([1e-4, 0.0, 1.0], dtype=torch.float64))
         self._returns: Tensor | None = None
 
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        reward = next_tensordict.get("reward")
+    def scaled(self, reward: Tensor, stepped: Tensor | slice = slice(None)) -> Tensor:
+        """One step's rewards. Those of the games that were ``stepped`` join the statistics."""
         raw = reward.reshape(-1).double().cpu()
         if self._returns is None:
             self._returns = torch.zeros_like(raw)
-        stepped = _rows(tensordict, "_step")
         self._returns[stepped] = self.gamma * self._returns[stepped] + raw[stepped]
         self._observe(self._returns[stepped])
         deviation = (self.moments[2].item() + 1e-8) ** 0.5
-        return next_tensordict.set("reward", (reward / deviation).clamp_(-self.clip, self.clip))
+        return (reward / deviation).clamp_(-self.clip, self.clip)
+
+    def begin_episodes(self, games: Tensor | slice) -> None:
+        if self._returns is not None:
+            self._returns[games] = 0
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return next_tensordict.set("reward", self.scaled(next_tensordict.get("reward"), _rows(tensordict, "_step")))
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        if self._returns is not None:
-            self._returns[_rows(tensordict, "_reset")] = 0
+        self.begin_episodes(_rows(tensordict, "_reset"))
         return tensordict_reset
 
     def _observe(self, returns: Tensor) -> None:

@@ -49,10 +49,13 @@ class Output(nn.Linear):
 
 
 class Agent(nn.Module):
-    """One network seen three ways: ``actor()``, ``critic()`` and ``collecting_policy()``.
+    """One network seen three ways: ``actor()``, ``critic()`` and ``act()``.
 
     The critic reads the hidden units that the actor wrote, so that a loss needs one pass through the CNN.
+    With ``in_graphs``, it is played as a CUDA graph, which runs no hooks and follows no change to its layers.
     """
+
+    in_graphs = False
 
     def __init__(self, network: str, spaces: Spaces, precision: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -97,11 +100,13 @@ class Agent(nn.Module):
     def value(self, pixels: Tensor) -> Tensor:
         return self.value_output(self.hidden(self.cnn(pixels)))
 
-    def collecting_policy(self) -> TensorDictSequential:
-        """Acts, and records only what the losses need."""
-        return TensorDictSequential(
-            self.actor(), self.critic(), selected_out_keys=["action", "action_log_prob", "logits", "state_value"]
-        )
+    def act(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Samples actions, and gives what the losses need of this moment."""
+        hidden = self.hidden(self.cnn(pixels))
+        logits, value = self.policy_output(hidden), self.value_output(hidden)
+        choice = torch.distributions.Categorical(logits=logits, validate_args=False)
+        action = choice.sample()
+        return {"action": action, "action_log_prob": choice.log_prob(action), "logits": logits, "state_value": value}
 
 
 def _count_features(network: str, cnn: nn.Module, frame: Shape) -> int:

@@ -126,7 +126,7 @@ def test_closing_stops_the_threads(engine):
 def test_closing_does_not_wait_for_the_lock_that_building_holds(openai_engine):
     env = make_procgen("maze", engine="openai")
     closer = threading.Thread(target=env.close)
-    with env._engine._games[0]._ffi._lock:
+    with env.games._engine._games[0]._ffi._lock:
         closer.start()
         closer.join(10)
         assert env.is_closed

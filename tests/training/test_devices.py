@@ -1,8 +1,12 @@
 """The GPU path. These do not need MLflow, so that they run wherever the library does."""
 
+import multiprocessing
+import os
+import signal
+
 import pytest
 import torch
-from quick import learn
+from quick import experiment, learn, run
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -10,11 +14,14 @@ from fmal_torchrl import DistillationLoss, FeatureAttentionLoss, FMALLoss, TaskM
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.config.sections import PPOConfig
 from fmal_torchrl.core.options import from_dict
+from fmal_torchrl.envs import ScaleReward, make_envpool, make_procgen
 from fmal_torchrl.envs.procgen.engines import SPACES
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.experiment import assemble
+from fmal_torchrl.training.hardware import Hardware
 from fmal_torchrl.training.optimizer import AgentOptimizer
 from fmal_torchrl.training.ppo import make_ppo_loss, optimise
+from fmal_torchrl.training.rollouts import collect_rollouts
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PPO = PPOConfig(num_envs=16, rollout_steps=32, epochs=1, minibatches=4)
@@ -108,3 +115,49 @@ def test_every_term_trains_the_impala_cnn_across_a_resume(tmp_path, short_episod
     resumed.state.load_state_dict(resumed.state.checkpoints.load())
     assert next(learn(resumed, StopAfterThree()).agent.parameters()).device.type == device
     assert all(updates[4][f"train/loss_{name}"] > 0 for name in ("fam", "fm", "distill", "ewc", "policy_cloning"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+@pytest.mark.parametrize(("network", "game"), [("small", ""), ("minigrid", "MiniGrid-Empty-5x5-v0")])
+def test_collection_follows_the_weights_and_draws_new_actions(device, precision, network, game):
+    env = make_envpool(game, num_envs=16, device=device) if game else make_procgen("maze", num_envs=16, device=device)
+    hardware = Hardware.choose(device, precision)
+    agent = hardware.fastest(Agent(network, env.spaces, hardware.precision))
+    for rollout, _ in collect_rollouts(agent, env, ScaleReward(), PPO, 2):
+        with torch.no_grad():
+            for step in rollout.unbind(1)[::8]:
+                for key in ("logits", "state_value"):
+                    torch.testing.assert_close(step[key], agent.act(step["pixels"])[key], atol=1e-3, rtol=0.01)
+            chosen = rollout["logits"].log_softmax(-1).gather(-1, rollout["action"][..., None])[..., 0]
+            torch.testing.assert_close(rollout["action_log_prob"], chosen)
+            assert (rollout["action"].diff(dim=1) != 0).float().mean() > 0.6
+            for weights in agent.parameters():
+                weights.mul_(1.3)
+
+
+def train_until_killed(out, words):
+    class Kill:
+        def on_update(self, step, metrics):
+            if step > 1536:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    learn(experiment(out, *words), Kill())
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "words",
+    ["network=impala ppo.muon_lr=2e-3", "network=nature tasks=[envpool:Breakout-v5,envpool:Pong-v5] episode_limit=50"],
+)
+@pytest.mark.parametrize("goes_on_with", ["cuda", "cpu"])
+def test_a_run_that_was_killed_on_cuda_resumes(tmp_path, words, goes_on_with):
+    words = [*words.split(), "steps_per_task=1024", "checkpoint_minutes=1e-6", "precision=float32"]
+    process = multiprocessing.get_context("spawn").Process(
+        target=train_until_killed, args=(tmp_path, [*words, "device=cuda"])
+    )
+    process.start(), process.join()
+    assert process.exitcode == -signal.SIGKILL
+    state, updates = run(tmp_path, *words, f"device={goes_on_with}")
+    assert [update["train/loss_fam"] > 0 for update in updates] == [True]
+    assert state.step == 2048

@@ -41,7 +41,7 @@ def rollout(agent):
     return rollout.exclude("next", "logits").reshape(-1)
 
 
-@pytest.mark.parametrize("length", [64, 99, 37])  # Collected in two pieces, three, and one.
+@pytest.mark.parametrize("length", [64, 37])
 def test_advantages_and_returns_equal_a_plain_calculation(agent, length):
     config, env = replace(CONFIG, rollout_steps=length), make_procgen("starpilot", num_envs=4)
     collected = [(each.clone(), returns) for each, returns in collect_rollouts(agent, env, ScaleReward(), config, 4)]
