@@ -44,3 +44,10 @@ def test_an_old_glibc_reuses_large_blocks_too(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=mallopt))
     keep_freed_memory()
     assert taken == {-4: 0, -1: 1 << 30}
+
+
+def test_bf16_is_not_chosen_where_onednn_is_held_to_avx2(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    for supported, precision in ((True, torch.bfloat16), (False, torch.float32)):
+        monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda answer=supported: answer)
+        assert Hardware.choose("cpu").precision == precision
