@@ -20,7 +20,6 @@ EPISODES = 2048
 RUNS = {
     "maze_small": "preset=demo method=finetune tasks=[maze] num_levels=20",
     "demo": "preset=demo",
-    "maze_impala": "preset=fast method=finetune tasks=[maze] steps_per_task=1M",
 }
 COMMON = "engine=openai threads=1 eval.every=0 eval.episodes=2 analysis.states=0 analysis.clip_steps=0"
 

@@ -32,6 +32,12 @@ def openai_engine():
         pytest.skip("needs `make install-openai`")
 
 
+def pytest_fixture_setup(fixturedef):
+    """Shared fixtures are built before `seeded` runs, and would depend on whichever test came before."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

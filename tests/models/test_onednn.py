@@ -57,9 +57,10 @@ def test_values_and_gradients_equal_those_of_torchs_kernels(states):
     results = []
     for agent in twins(torch.float32):
         value = agent.value(states["pixels"])
-        names, weights = zip(*agent.cnn.named_parameters(), strict=True)
-        results.append((value, dict(zip(names, torch.autograd.grad(value.square().mean(), weights), strict=True))))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+        results.append([value, *torch.autograd.grad(value.square().mean(), list(agent.cnn.parameters()))])
+    # A bias's gradient sums 100,000 terms that mostly cancel, so single entries differ more than whole layers do.
+    for expected, found in zip(*results, strict=True):
+        assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
 def test_bf16_gradients_point_the_same_way_in_every_layer(states):
