@@ -52,10 +52,7 @@ class Agent(nn.Module):
     """One network seen three ways: ``actor()``, ``critic()`` and ``act()``.
 
     The critic reads the hidden units that the actor wrote, so that a loss needs one pass through the CNN.
-    With ``in_graphs``, it is played as a CUDA graph, which runs no hooks and follows no change to its layers.
     """
-
-    in_graphs = False
 
     def __init__(self, network: str, spaces: Spaces, precision: torch.dtype = torch.float32) -> None:
         super().__init__()

@@ -13,7 +13,6 @@ import torch
 
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.core.spaces import Spaces
-from fmal_torchrl.core.user_code import is_address
 from fmal_torchrl.models.agent import Agent
 
 _FIRST_GPU = Path("/dev/nvidia0")
@@ -39,11 +38,10 @@ class Hardware:
         return f"Running on {name} in {precision}, with threads={torch.get_num_threads()}{procgen}."
 
     def fastest(self, agent: Agent) -> Agent:
-        """Move ``agent`` to this device and its fastest kernels. Its classes say what those rule out."""
+        """Move ``agent`` to this device and its fastest kernels. See :class:`Cnn` for what those rule out."""
         has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)
         suits = agent.network == "impala" and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
         agent.cnn.on_onednn = suits and has_kernels and self.compile == "none"
-        agent.in_graphs = self.device.type == "cuda" and not is_address(agent.network)
         return agent.to(self.device)
 
     def compiled(self, *losses: Any) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Collecting rollouts with their advantages."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 
 import numpy as np
@@ -10,14 +10,11 @@ from torch import Tensor
 from torchrl.objectives.value import GAE
 
 from fmal_torchrl.config.sections import PPOConfig
-from fmal_torchrl.core.cuda_graphs import as_graph
 from fmal_torchrl.core.frames import blank_rows
 from fmal_torchrl.core.modules import evaluating, fixed_weights
 from fmal_torchrl.envs.game_env import GameEnv
 from fmal_torchrl.envs.transforms import ScaleReward
 from fmal_torchrl.models.agent import Agent
-
-type Act = Callable[[Tensor], dict[str, Tensor]]
 
 
 def collect_rollouts(
@@ -27,27 +24,21 @@ def collect_rollouts(
 
     A rollout is overwritten by the next. The environment is closed at the end.
     """
-
-    def act(pixels: Tensor) -> dict[str, Tensor]:
-        pixels = pixels.to(env.device)
-        return agent.act(pixels) | {"pixels": pixels}
-
     with closing(env):
         with torch.no_grad(), evaluating(agent):
             first = env.reset()["pixels"]
-            like = TensorDict(act(first), env.batch_size)
-            acting = as_graph(act, first) if agent.in_graphs else act
+            like = TensorDict(agent.act(first) | {"pixels": first}, env.batch_size)
         acted = blank_rows(like, config.rollout_size).reshape(config.num_envs, config.rollout_steps)
         for _ in range(count):
             with fixed_weights(env.device), evaluating(agent):
-                rollout = _play(agent, acting, env, acted, scale if config.scale_rewards else None)
+                rollout = _play(agent, env, acted, scale if config.scale_rewards else None)
             GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, device=env.device)(rollout)
             yield rollout, torch.tensor(env.scores)
             env.scores.clear()
 
 
-def _play(agent: Agent, act: Act, env: GameEnv, acted: TensorDictBase, scale: ScaleReward | None) -> TensorDictBase:
-    """Fills ``acted`` and adds what followed each step. A Collector would take longer over a step than a GPU does."""
+def _play(agent: Agent, env: GameEnv, acted: TensorDictBase, scale: ScaleReward | None) -> TensorDictBase:
+    """Fills ``acted`` and adds what followed each step. This is a plain loop because a Collector's steps cost more."""
 
     def value(frames: np.ndarray) -> Tensor:
         return agent.value(torch.from_numpy(frames).to(env.device))
@@ -56,7 +47,8 @@ def _play(agent: Agent, act: Act, env: GameEnv, acted: TensorDictBase, scale: Sc
     reward, ended, truncated, level = (np.zeros(acted.shape, kind) for kind in (np.float32, bool, bool, np.int64))
     following = torch.zeros_like(columns["state_value"])
     for time in range(acted.shape[1]):
-        for key, values in act(torch.from_numpy(games.frames)).items():
+        pixels = torch.from_numpy(games.frames).to(env.device)
+        for key, values in (agent.act(pixels) | {"pixels": pixels}).items():
             columns[key][:, time] = values
         raw, truncated[:, time] = games.step(everyone, columns["action"][:, time].cpu().numpy())
         reward[:, time] = scale.scaled(torch.from_numpy(raw)).numpy() if scale else raw
