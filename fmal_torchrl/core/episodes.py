@@ -1,7 +1,8 @@
 """Playing whole episodes, for recording and evaluation alike."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -27,12 +28,9 @@ def play_round(
     Waiting for all of them is what keeps short episodes from being over-represented. ``on_step`` gets the
     time, the step as a flat batch, and the indices of the environments that were still playing.
     """
-    refuse_recurrent(policy)
-    device = device_of(policy)
     # TorchRL's own batched environments fail on a partial step when a transform outside them reshapes frames.
     can_skip = getattr(type(env.base_env if isinstance(env, TransformedEnv) else env), "can_skip_games", False)
-    exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
-    with fixed_weights(device), evaluating(policy), set_exploration_type(exploration):
+    with acting(policy, greedy) as device:
         state = env.reset()
         require_keys(state, policy.in_keys)
         playing = torch.arange(state.numel())
@@ -47,11 +45,29 @@ def play_round(
             playing = playing[~step["next", "done"].reshape(-1).cpu()[playing]]
             if not len(playing):
                 return
+    warn_of_cut(len(playing))
+
+
+@contextmanager
+def acting(policy: TensorDictModuleBase, greedy: bool) -> Iterator[torch.device]:
+    refuse_recurrent(policy)
+    exploration = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+    with fixed_weights(device := device_of(policy)), evaluating(policy), set_exploration_type(exploration):
+        yield device
+
+
+def warn_of_cut(episodes: int) -> None:
     warnings.warn(
-        f"{len(playing)} episodes were cut after {MAX_EPISODE_STEPS:,} steps, and count as they stood. Give the "
+        f"{episodes} episodes were cut after {MAX_EPISODE_STEPS:,} steps, and count as they stood. Give the "
         "environment a time limit, for example with StepCounter(max_steps=...).",
-        stacklevel=3,
+        stacklevel=4,
     )
+
+
+def action_of(policy: TensorDictModuleBase, inputs: TensorDictBase, action_key: NestedKey) -> Tensor:
+    if (chosen := policy(inputs).get(action_key, None)) is None:
+        raise KeyError(f"The policy wrote no {action_key!r}. To play, wrap the network in a ProbabilisticActor.")
+    return chosen
 
 
 def _act(
@@ -64,9 +80,7 @@ def _act(
     inputs = _flat(state.select(*policy.in_keys))
     if len(playing) < len(inputs):
         inputs = take_rows(inputs, playing)
-    chosen = policy(inputs.to(device)).get(action_key, None)
-    if chosen is None:
-        raise KeyError(f"The policy wrote no {action_key!r}. To play, wrap the network in a ProbabilisticActor.")
+    chosen = action_of(policy, inputs.to(device), action_key)
     # Finished environments get any valid action, in case the environment steps them regardless.
     actions = chosen[0].expand(state.numel(), *chosen.shape[1:]).clone()
     actions[playing] = chosen
