@@ -56,7 +56,7 @@ class Combination:
         for part in self.parts.values():
             rl_loss = part.loss(rl_loss, task)
             if overrides([type(part)], "minibatch_terms"):
-                rl_loss = _WithMinibatchTerms(rl_loss, part.minibatch_terms)
+                rl_loss = WithMinibatchTerms(rl_loss, part.minibatch_terms)
         return rl_loss
 
     def trained_parameters(self, loss: LossModule) -> list[nn.Parameter]:
@@ -152,7 +152,7 @@ class Combination:
         return Counter({(name, attribute): count for name, own in counts.items() for attribute, count in own.items()})
 
 
-class _WithMinibatchTerms(ComposedLoss):
+class WithMinibatchTerms(ComposedLoss):
     def __init__(self, rl_loss: LossModule, terms: Callable[[TensorDictBase], Mapping[str, Tensor]]) -> None:
         super().__init__(rl_loss)
         self._terms = terms

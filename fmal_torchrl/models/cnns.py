@@ -11,24 +11,10 @@ from fmal_torchrl.core.spaces import Shape
 from fmal_torchrl.core.user_code import is_address, load, normalised
 
 
-class Conv3x3(nn.Conv2d):
-    """Keeps the height and width. Unlike ``Conv2d``, it also takes bf16 in oneDNN's layout."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, 3, padding=1)
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not input.is_mkldnn:
-            return super().forward(input)
-        assert self.bias is not None
-        weight = self.weight.to(input.dtype).contiguous()
-        return torch.mkldnn_convolution(input, weight, self.bias.to(input.dtype), (1, 1), (1, 1), (1, 1), 1)
-
-
 class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.first, self.second = Conv3x3(channels, channels), Conv3x3(channels, channels)
+        self.first, self.second = _conv3x3(channels, channels), _conv3x3(channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.second(self.first(x.relu()).relu_()).add_(x)
@@ -50,7 +36,7 @@ class Symbols(nn.Module):
 def impala(frame: Shape) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, channels in ((frame[0], 16), (16, 32), (32, 32)):
-        layers += [Conv3x3(inputs, channels), nn.MaxPool2d(3, stride=2, padding=1)]
+        layers += [_conv3x3(inputs, channels), nn.MaxPool2d(3, stride=2, padding=1)]
         layers += [Residual(channels), Residual(channels)]
     return nn.Sequential(*layers, nn.ReLU())
 
@@ -66,6 +52,10 @@ def nature(frame: Shape) -> nn.Sequential:
 
 def minigrid(frame: Shape) -> nn.Sequential:
     return _with_relus(nn.Conv2d(sum(Symbols.COUNTS), 16, 2), nn.Conv2d(16, 32, 2)).insert(0, Symbols())
+
+
+def _conv3x3(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
 def _with_relus(*layers: nn.Module) -> nn.Sequential:

@@ -39,10 +39,13 @@ class Hardware:
 
     def fastest(self, agent: Agent) -> Agent:
         """Move ``agent`` to this device and its fastest kernels. See :class:`Cnn` for what those rule out."""
+        agent.cnn.on_onednn = self.can_use_onednn(agent.to(self.device))
+        return agent
+
+    def can_use_onednn(self, agent: Agent) -> bool:
         has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)
-        suits = agent.network == "impala" and self.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        agent.cnn.on_onednn = suits and has_kernels and self.compile == "none"
-        return agent.to(self.device)
+        suits = self.device.type == "cpu" and torch.backends.mkldnn.is_available() and self.compile == "none"
+        return suits and has_kernels and agent.cnn.suits_onednn(agent.spaces.frame)
 
     def compiled(self, *losses: Any) -> tuple[Any, ...]:
         """One task's losses as they are to run."""
@@ -57,7 +60,7 @@ class Hardware:
             return sys.maxsize  # A second replay of a CUDA graph would overwrite the gradients of the first.
         if self.device.type == "cuda":
             return 8192
-        return 256 if network == "impala" else 512
+        return 512 if network in ("small", "nature", "minigrid") else 256
 
 
 def ram_needed(config: RunConfig, spaces: Spaces, stores: bool = True) -> int:

@@ -14,11 +14,12 @@ from torchrl.objectives import LossModule
 from fmal_torchrl.config.sections import PPOConfig
 from fmal_torchrl.envs.game_env import GameEnv
 from fmal_torchrl.envs.transforms import ScaleReward
-from fmal_torchrl.methods.combination import Combination
+from fmal_torchrl.methods.combination import Combination, WithMinibatchTerms
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.objectives.composed import AddedLoss
 from fmal_torchrl.objectives.fmal import FMALLoss
 from fmal_torchrl.training.hardware import Hardware
+from fmal_torchrl.training.kernels import LentKernels
 from fmal_torchrl.training.optimizer import AgentOptimizer
 from fmal_torchrl.training.ppo import make_ppo_loss, update
 from fmal_torchrl.training.rollouts import collect_rollouts
@@ -40,12 +41,17 @@ class Learner:
         can_chunk = _only_adds_to(ppo, loss) and not has_batch_statistics
         self._chunk_size = hardware.chunk_size(agent.network) if can_chunk else sys.maxsize
         self._ppo, self._loss = hardware.compiled(ppo, loss)
+        self._kernels = LentKernels(agent, hardware)
+        if _only_adds_to(ppo, loss, WithMinibatchTerms):
+            self._kernels.lend_to(ppo)
 
     def updates(self, env: GameEnv, numbers: range) -> Generator[tuple[TensorDictBase, dict[str, float]]]:
         """Collects and learns from these rollouts of the task. Yields each with its metrics, and closes ``env``."""
         config = self._config
         with closing(collect_rollouts(self._agent, env, self._scale, config, len(numbers))) as rollouts:
-            for number, (rollout, scores) in zip(numbers, rollouts, strict=True):
+            for number in numbers:
+                with self._kernels.lent():
+                    rollout, scores = next(rollouts)
                 self._optimizer.anneal(number * config.rollout_size)
                 terms = update(self._ppo, self._loss, self._optimizer, rollout, config, self._chunk_size, self._method)
                 yield rollout, terms | ({"episode_return": scores.mean().item()} if len(scores) else {})
@@ -62,6 +68,6 @@ class Learner:
             parameter.copy_(saved)
 
 
-def _only_adds_to(ppo: LossModule, loss: LossModule) -> bool:
-    """Any other loss may read the minibatch, and so must get it whole."""
-    return loss is ppo or (type(loss) in (AddedLoss, FMALLoss) and _only_adds_to(ppo, loss.rl_loss))
+def _only_adds_to(ppo: LossModule, loss: LossModule, *also: type) -> bool:
+    """Any other loss may read the minibatch, and so must get it whole, or may differentiate PPO's terms twice."""
+    return loss is ppo or (type(loss) in (AddedLoss, FMALLoss, *also) and _only_adds_to(ppo, loss.rl_loss, *also))

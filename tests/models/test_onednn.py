@@ -3,13 +3,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from quick import experiment
+from quick import Updates, experiment, learn
 from tensordict import TensorDict
-from torch.nn.functional import cosine_similarity
+from torch import nn
+from torch.nn.functional import cosine_similarity, max_pool2d, relu
 
 from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory, adapt_policy
+from fmal_torchrl.core.user_code import address_for, giving
 from fmal_torchrl.envs import make_procgen
 from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.methods import Method
+from fmal_torchrl.models import agent as agent_module
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.hardware import Hardware
 
@@ -40,6 +44,81 @@ def test_a_users_method_gets_a_cnn_that_it_can_look_into(tmp_path):
     agent.cnn[0].register_forward_hook(lambda _, inputs, output: seen.append(output.abs().sum()))
     agent.value(torch.ones(1, 3, 64, 64, dtype=torch.uint8))
     assert seen[0] > 0
+
+
+class Skip(nn.Module):
+    def __init__(self, inside):
+        super().__init__()
+        self.conv, self.inside = nn.Conv2d(8, 8, 3, padding="same", dilation=2, bias=False), inside
+
+    def forward(self, x):
+        return x + self.conv(self.inside(self, x))
+
+
+def keeping(module, x):
+    module.seen = x.detach()
+    return x
+
+
+def users_agent(*layers):
+    def network(frame):
+        return nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), *layers)
+
+    given = {}
+    address = address_for(network, given)
+    with giving(given):
+        return Agent(address, SPACES)
+
+
+@pytest.mark.parametrize(
+    ("layers", "suits"),
+    [
+        ([nn.MaxPool2d(2), Skip(lambda _, x: relu(x)), nn.ReLU(inplace=True)], True),
+        ([Skip(lambda _, x: max_pool2d(x, 3, 1, 1))], True),
+        ([Skip(lambda _, x: relu(x))], False),
+        ([nn.MaxPool2d(2), nn.GroupNorm(2, 8)], False),
+        ([nn.MaxPool2d(2), nn.BatchNorm2d(8)], False),
+        ([nn.MaxPool2d(2), Skip(lambda _, x: x.flip(3))], False),
+        ([nn.MaxPool2d(2), Skip(lambda _, x: x * 2 if x.is_mkldnn else x)], False),
+        ([nn.MaxPool2d(2), Skip(keeping)], False),
+    ],
+)
+def test_a_users_cnn_gets_onednn_where_that_computes_the_same(states, layers, suits):
+    plain = users_agent(*layers)
+    before, stream = copy.deepcopy(plain.state_dict()), torch.get_rng_state()
+    fast = Hardware.choose("cpu", "float32").fastest(copy.deepcopy(plain))
+    assert fast.cnn.on_onednn == suits
+    assert torch.get_rng_state().equal(stream)
+    torch.testing.assert_close(fast.state_dict(), before, rtol=0, atol=0)
+    results = []
+    for agent in (plain, fast):
+        value = agent.value(states["pixels"])
+        results.append([value, *torch.autograd.grad(value.square().mean(), list(agent.cnn.parameters()))])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+class Curvature(Method):
+    """Differentiates the CNN twice in its terms, and from the second update on has a hook inside it."""
+
+    def minibatch_terms(self, batch):
+        first = self.run.agent.cnn[0].weight
+        (slope,) = torch.autograd.grad(self.run.agent.value(batch["pixels"][:2]).sum(), first, create_graph=True)
+        return {"loss_curvature": slope.square().mean()}
+
+    def observe(self, rollout):
+        self.run.agent.cnn[0].register_forward_hook(lambda _, inputs, output: output.clamp(max=9))
+
+
+def test_under_a_users_method_only_the_recipes_own_passes_are_on_onednn(tmp_path, monkeypatch):
+    sizes, run_on_onednn = [], agent_module.run_on_onednn
+    words = ["ppo.num_envs=4", "ppo.rollout_steps=8", "ppo.minibatches=2", "steps_per_task=64", "episode_limit=2"]
+    built = experiment(tmp_path, "network=impala", "tasks=[maze]", f"method={__file__}:Curvature", *words)
+    monkeypatch.setattr(
+        agent_module, "run_on_onednn", lambda cnn, frames: sizes.append(len(frames)) or run_on_onednn(cnn, frames)
+    )
+    learn(built, updates := Updates())
+    assert [each["train/loss_curvature"] > 0 for each in updates] == [True, True]
+    assert [size for size in sizes if size != 2] == [4] * 10 + [16] * 2
 
 
 def test_a_cnn_that_is_to_be_compiled_stays_on_torchs_tensors():
