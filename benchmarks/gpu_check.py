@@ -1,6 +1,6 @@
 """The CUDA tests, then the speed of the GPU path, within ten minutes. It needs neither a network nor MLflow.
 
-python benchmarks/gpu_check.py [--cleanrl 'python path/to/ppo_procgen.py'] [--results FOLDER]
+python benchmarks/gpu_check.py [--cleanrl 'python /path/to/ppo_procgen.py'] [--results FOLDER]
 """
 
 import argparse
@@ -19,5 +19,5 @@ Hardware.choose("cuda")  # Without a GPU, the tests would skip and pass.
 
 tests = ["-m", "pytest", "-q", "--numprocesses=4", HERE.parent / "tests/training/test_devices.py"]
 timings = [HERE / "speed.py", "--device=cuda", f"--results={args.results}", f"--cleanrl={args.cleanrl}"]
-timings += ["--rollouts=12", "--parts", "presets", "update", "collection"]
+timings += ["--parts", "presets", "update", "collection"]
 sys.exit(sum(subprocess.run([sys.executable, *words]).returncode != 0 for words in (tests, timings)))

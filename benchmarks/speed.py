@@ -1,6 +1,6 @@
 """The table of docs/speed.md. Each work is timed in alternation with its peer, so run it on an idle machine.
 
-python benchmarks/speed.py [--parts PART ...] [--cleanrl 'python path/to/ppo_procgen.py'] [--device cuda]
+python benchmarks/speed.py [--parts PART ...] [--peers FOLDER] [--device cuda]
 """
 
 import argparse
@@ -11,39 +11,38 @@ from pathlib import Path
 
 import speed_of_commands as commands
 import speed_of_library as library
+import speed_of_peers as peers
 import torch
-from speed_of_presets import presets
 from speed_to_score import score
 from timing import Comparison, Setup, in_new_process
 
 from fmal_torchrl.training.hardware import keep_freed_memory
 
+WITH_PEERS = (peers.procgen, peers.avx2, peers.other_games, score)
 PARTS = {
     part.__name__: part
     for part in (
-        *(commands.cleanrl, score, library.update, library.composed, library.collection, commands.phases),
-        *(commands.paper_phases, library.memory, commands.startup, commands.report, library.compiled, presets),
+        *(*WITH_PEERS, peers.own_code, library.update, library.composed, library.collection, commands.phases),
+        *(commands.paper_phases, library.memory, commands.startup, commands.report, library.compiled, peers.presets),
     )
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--parts", nargs="*", choices=PARTS, default=PARTS, help="by default all; none prints the table"
-    )
-    parser.add_argument("--cleanrl", default="", help="the command that runs CleanRL's ppo_procgen.py")
+    default = [name for name in PARTS if name != "presets"]
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=default, help="none prints the stored table")
+    parser.add_argument("--peers", type=Path, default=Path("peers"), help="the folder that peers/install.sh filled")
+    parser.add_argument("--cleanrl", default="", help="for the part presets, a command that runs ppo_procgen.py")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--repeats", type=int, default=3, help="of a command; shorter works get three times as many")
-    parser.add_argument("--rollouts", type=int, default=1, help="in each run that is compared with CleanRL")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results/speed")
     args = parser.parse_args()
-    if {"cleanrl", "score"} & set(args.parts) and not args.cleanrl:
-        parser.error("the parts cleanrl and score need --cleanrl")
-    if min(args.repeats, args.rollouts) < 1:
-        parser.error("--repeats and --rollouts must be at least 1")
-    folder = args.results / args.device
-    setup = Setup(args.device, args.repeats, args.rollouts, args.cleanrl, folder)
+    if any(PARTS[name] in WITH_PEERS for name in args.parts) and not (args.peers / "cleanrl").is_dir():
+        parser.error(f"{args.peers} holds no peers: run benchmarks/peers/install.sh, and name its folder with --peers")
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    folder, setup = args.results / args.device, Setup(args.device, args.repeats, args.peers.resolve(), args.cleanrl)
     folder.mkdir(parents=True, exist_ok=True)
     print("| Work | Median (range) | Compared with | Median (range) | Ratio |", "|---" * 5 + "|", sep="\n")
     for part in PARTS:

@@ -1,7 +1,6 @@
 """The parts of speed.py that start a command."""
 
 import json
-import re
 import shlex
 import statistics
 import sys
@@ -10,71 +9,15 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import torch
-from timing import Comparison, Setup, alternate, milliseconds, run
-from torch.utils.flop_counter import FlopCounterMode
+from timing import Comparison, Setup, milliseconds, run
 
 from fmal_torchrl.config.schema import RunConfig
-from fmal_torchrl.config.sections import PPOConfig
-from fmal_torchrl.envs.procgen.engines import SPACES
-from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.training.checkpoints import Checkpoints
-from fmal_torchrl.training.hardware import Hardware
-
-_TUNED_ALLOCATOR = f"env MALLOC_MMAP_THRESHOLD_={1 << 32} MALLOC_TRIM_THRESHOLD_={1 << 33}"
-_LITTLE_BUT_TRAINING = (
-    "eval.episodes=2 memory.episodes=2 memory.budget=200kB adapt.steps=1 analysis.states=0 analysis.clip_steps=0"
-)
 
 
 def command(name: str, words: str) -> list[str]:
     return [str(Path(sys.executable).with_name(name)), *shlex.split(words)]
-
-
-def cleanrl(setup: Setup) -> Iterator[Comparison]:
-    """Both sides' rates cover collection and updates from the first step on, on unlimited easy levels."""
-    steps = setup.rollouts * PPOConfig().rollout_size
-
-    def ours(precision: str) -> tuple[float, float]:
-        words = f"preset=paper tasks=[starpilot] num_levels=0 steps_per_task={steps} {_LITTLE_BUT_TRAINING} out=run"
-        with tempfile.TemporaryDirectory() as folder:
-            _, peak = run(command("fmal-train", f"{words} device={setup.device} precision={precision}"), folder)
-            return round(Results.load(Path(folder, "run")).steps_per_second, 1), peak
-
-    works = {"float32": partial(ours, "float32"), "CleanRL": partial(time_cleanrl, setup.cleanrl, steps, setup.device)}
-    works["tuned"] = partial(time_cleanrl, f"{_TUNED_ALLOCATOR} {setup.cleanrl}", steps, setup.device)
-    hardware = Hardware.choose(setup.device)
-    if hardware.precision == torch.bfloat16:
-        works["bf16"] = partial(ours, "bf16")
-    runs = alternate(works, setup.repeats)
-    rates, peaks = ({name: [each[index] for each in runs[name]] for name in runs} for index in (0, 1))
-    best = "bf16" if "bf16" in runs else "float32"
-    for name in ("bf16", "float32"):
-        if name in runs:
-            yield Comparison(f"`paper`, {name}", rates[name], "CleanRL", rates["CleanRL"], "steps/s")
-            yield Comparison(f"`paper`, {name}", rates[name], "CleanRL, tuned allocator", rates["tuned"], "steps/s")
-    yield Comparison(f"`paper`, {best}", rates[best], "Matrix-multiply limit", step_limits(hardware), "steps/s")
-    yield Comparison("Peak RAM of that training", peaks[best], "CleanRL", peaks["CleanRL"], "GB")
-
-
-def time_cleanrl(script: str, steps: int, device: str) -> tuple[float, float]:
-    words = f"{script} --env-id starpilot --total-timesteps {steps} --cuda {device == 'cuda'}"
-    output, peak = run(shlex.split(words))
-    return float(re.findall(r"SPS: (\d+)", output)[-1]), peak
-
-
-def step_limits(hardware: Hardware) -> list[float]:
-    """Steps per second if a step's arithmetic ran at the rate of a large matrix product."""
-    agent, frame = Agent("impala", SPACES), torch.zeros(1, 3, 64, 64, dtype=torch.uint8)
-    with FlopCounterMode(display=False) as counter:
-        agent.value(frame)
-        for _ in range(PPOConfig().epochs):
-            agent.value(frame).sum().backward()
-    size = 8192 if hardware.device.type == "cuda" else 2048
-    matrix = torch.randn(size, size, dtype=hardware.precision, device=hardware.device)
-    times = milliseconds({"product": lambda: matrix @ matrix}, 9)["product"]
-    return [round(2 * size**3 / (time / 1000) / counter.get_total_flops()) for time in times]
 
 
 def seconds_to_train(words: str, folder: str) -> float:

@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import re
 import shlex
 import statistics
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,9 +22,8 @@ import torch
 class Setup:
     device: str
     repeats: int
-    rollouts: int
+    peers: Path
     cleanrl: str
-    results: Path
 
 
 @dataclass(frozen=True)
@@ -82,3 +85,22 @@ def run(command: Sequence[str], folder: str | None = None, fails: bool = False) 
     if bool(status) != fails:
         raise RuntimeError(f"{shlex.join(command)} ended with status {status}:\n{output}")
     return output, round(usage.ru_maxrss * 1024 / 1e9, 2)
+
+
+def ours(words: str) -> str:
+    return f"{shlex.join([sys.executable, str(Path(__file__).resolve().with_name('training_rate.py'))])} {words}"
+
+
+def training_runs(commands: Mapping[str, str], repeats: int) -> dict[str, list[tuple[float, float]]]:
+    """The last rate that each command prints, and its peak memory."""
+
+    def measure(command: str) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            output, peak = run(shlex.split(command), folder)
+        return float(re.findall(r"SPS: ([\d.]+)", output)[-1]), peak
+
+    return alternate({name: partial(measure, command) for name, command in commands.items()}, repeats)
+
+
+def rates(commands: Mapping[str, str], repeats: int) -> dict[str, list[float]]:
+    return {name: [rate for rate, _ in runs] for name, runs in training_runs(commands, repeats).items()}

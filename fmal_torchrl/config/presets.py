@@ -55,8 +55,12 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "paper": ("The IMPALA CNN with OpenAI's PPO settings on 200 levels of the paper's five games.", {}),
     "fast": (
-        "As paper, with short tasks and PPO settings that reach a given return in less time.",
-        {"steps_per_task": 2_000_000, "ppo": {"rollout_steps": 128, "epochs": 1, "lr": 1e-3, "muon_lr": 2e-3}},
+        "As paper, with short tasks, and a CNN and PPO settings that reach a given return in less time.",
+        {
+            "network": "light",
+            "steps_per_task": 2_000_000,
+            "ppo": {"rollout_steps": 64, "epochs": 1, "gamma": 0.99, "gae_lambda": 0.9, "lr": 1e-3, "muon_lr": 2e-3},
+        },
     ),
     "levels": (
         "As paper, with one game through five disjoint ranges of levels.",

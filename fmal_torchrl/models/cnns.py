@@ -41,6 +41,14 @@ def impala(frame: Shape) -> nn.Sequential:
     return nn.Sequential(*layers, nn.ReLU())
 
 
+def light(frame: Shape) -> nn.Sequential:
+    """The IMPALA CNN's parts with a quarter of its arithmetic. It starts with a stride, and ends wider at 4x4."""
+    layers: list[nn.Module] = [nn.Conv2d(frame[0], 32, 4, 2, 1), nn.MaxPool2d(3, stride=2, padding=1), nn.ReLU()]
+    for channels in (32, 64):
+        layers += [_conv3x3(32, channels), nn.MaxPool2d(3, stride=2, padding=1), Residual(channels)]
+    return nn.Sequential(*layers, nn.ReLU())
+
+
 def small(frame: Shape) -> nn.Sequential:
     return _with_relus(nn.Conv2d(frame[0], 16, 4, 4), nn.Conv2d(16, 32, 3, 2, 1), nn.Conv2d(32, 32, 3, 1, 1))
 
@@ -74,6 +82,7 @@ class Network:
 
 NETWORKS = {
     "impala": Network(impala, scheme=nn.init.xavier_uniform_, gain=1.0),  # As OpenAI's starts.
+    "light": Network(light, scheme=nn.init.xavier_uniform_, gain=1.0),
     "small": Network(small),
     "nature": Network(nature, 512),
     "minigrid": Network(minigrid, 128),
