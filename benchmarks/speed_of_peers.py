@@ -71,7 +71,7 @@ def other_games(setup: Setup) -> Iterator[Comparison]:
     }
     for name, (words, peer, command) in pairs.items():
         speeds = rates({"ours": ours(f"{words} device=cpu"), "peer": command}, setup.repeats)
-        yield Comparison(name, speeds["ours"], peer, speeds["peer"], "steps/s")
+        yield Comparison(f"{name}, {precision()}", speeds["ours"], peer, speeds["peer"], "steps/s")
 
 
 def own_code(setup: Setup) -> Iterator[Comparison]:
@@ -98,6 +98,11 @@ def presets(setup: Setup) -> Iterator[Comparison]:
     for name, peer in (("paper", "CleanRL"), ("fast", "paper")):
         if peer in speeds:
             yield Comparison(f"`{name}`", speeds[name], peer, speeds[peer], "steps/s")
+
+
+def precision() -> str:
+    """Our default on this processor. The peers' is float32."""
+    return "bf16" if Hardware.choose("cpu").precision == torch.bfloat16 else "float32"
 
 
 def cleanrl_on_procgen(setup: Setup) -> str:

@@ -4,13 +4,14 @@ import statistics
 from collections.abc import Iterator
 
 from learning import GOALS, LONG, SEEDS, SETTINGS, curve_of, smoothed, steps_to, stored
-from speed_of_peers import cleanrl_on_procgen
+from speed_of_peers import cleanrl_on_procgen, precision
 from timing import Comparison, Setup, ours, rates
 
 OPENAI_STEPS = 1_000_000
 
 
 def score(setup: Setup) -> Iterator[Comparison]:
+    # Both settings get about as many seconds, so that warming up weighs the same.
     works = {
         (name, game): ours(f"{words} tasks=[{game}] num_levels=0 steps_per_task={steps} device=cpu")
         for game in GOALS
@@ -21,18 +22,21 @@ def score(setup: Setup) -> Iterator[Comparison]:
         yield Comparison(f"`fast` on {game}", speeds["fast", game], "0.4.0's", speeds["0.4.0", game], "steps/s")
         minutes = {
             name: [
-                steps_to(goal, curve_of(run)) / statistics.median(speeds[name, game]) / 60
+                steps_to(goal, curve_of(stored(f"{name}/{game}-seed{seed}")))
+                / statistics.median(speeds[name, game])
+                / 60
                 for seed in SEEDS
-                if (run := stored(f"{name}/{game}-seed{seed}"))
             ]
             for name in SETTINGS
         }
         peers = {
             "0.4.0's": minutes["0.4.0"],
-            "CleanRL, 1M steps": [OPENAI_STEPS / each / 60 for each in speeds["CleanRL"]],
+            "CleanRL as shipped, 1M steps": [OPENAI_STEPS / each / 60 for each in speeds["CleanRL"]],
         }
         for peer, times in peers.items():
-            yield Comparison(f"`fast`, to a return of {goal} on {game}", minutes["fast"], peer, times, "min")
+            yield Comparison(
+                f"`fast`, {precision()}, to a return of {goal} on {game}", minutes["fast"], peer, times, "min"
+            )
     yield from _after_2m_steps()
 
 

@@ -90,9 +90,12 @@ class Block(nn.Sequential):
 
 
 class OneHot(nn.Module):
+    cells = torch.cartesian_prod(torch.arange(11), torch.arange(6), torch.arange(3))
+    table = torch.cat([nn.functional.one_hot(numbers) for numbers in cells.T], 1).float()
+
     def forward(self, x: Tensor) -> Tensor:
-        planes = zip((255 * x).round().long().unbind(1), (11, 6, 3), strict=True)
-        return torch.cat([nn.functional.one_hot(*each) for each in planes], -1).permute(0, 3, 1, 2).float()
+        kind, colour, state = (255 * x).round().long().unbind(1)
+        return nn.functional.embedding(18 * kind + 3 * colour + state, self.table).permute(0, 3, 1, 2)
 
 
 def layers(work: str) -> list[nn.Module]:

@@ -51,7 +51,9 @@ def _bare_round(policy: TensorDictModuleBase, env: GameEnv, greedy: bool) -> Ten
             actions = np.zeros((len(returns), *chosen.shape[1:]), chosen.dtype)
             actions[playing] = chosen
             returns += games.step(playing, actions)[0]
-            if not len(playing := playing[~games.ended[playing]]):
+            ended = games.ended[playing]
+            games.reset(playing[ended])
+            if not len(playing := playing[~ended]):
                 break
         else:
             warn_of_cut(len(playing))

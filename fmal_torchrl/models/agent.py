@@ -1,6 +1,5 @@
 """The recipe's agent: a CNN, one hidden layer, and policy and value outputs."""
 
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -8,12 +7,11 @@ from tensordict.nn import InteractionType, TensorDictModule, TensorDictSequentia
 from torch import Tensor, nn
 from torchrl.modules import ProbabilisticActor
 
-from fmal_torchrl.core.modules import copy_of, evaluating
-from fmal_torchrl.core.seeding import private_random_stream
+from fmal_torchrl.core.modules import evaluating
 from fmal_torchrl.core.spaces import Shape, Spaces
 from fmal_torchrl.core.user_code import is_address
 from fmal_torchrl.models.cnns import find_network
-from fmal_torchrl.models.onednn import PoolSpotter, has_inner_hooks, run_on_onednn
+from fmal_torchrl.models.onednn import is_looked_into, run_on_onednn
 
 
 class Cnn(nn.Sequential):
@@ -29,34 +27,13 @@ class Cnn(nn.Sequential):
         if input.dtype != torch.uint8:
             raise TypeError(f"This network scales uint8 frames itself, but got {input.dtype}. Drop ToTensorImage.")
         frames = input.reshape(-1, *input.shape[-3:]) if input.ndim != 4 else input
-        on_onednn = self.on_onednn and not has_inner_hooks(self)
+        on_onednn = self.on_onednn and not is_looked_into(self)
         layout = torch.contiguous_format if on_onednn else torch.channels_last
         with _computing_in(self.precision, input):
             # Rearranging bytes and then casting them takes half the time of doing both at once.
             scaled = frames.contiguous(memory_format=layout).to(self.precision, memory_format=layout).div_(255)
             features = run_on_onednn(super().forward, scaled) if on_onednn else super().forward(scaled)
         return features if input.ndim == 4 else features.reshape(input.shape[:-3] + features.shape[1:])
-
-    def suits_onednn(self, frame: Shape) -> bool:
-        """Whether it pools, and on oneDNN's tensors gives the same features and can be trained."""
-        with private_random_stream(0), torch.enable_grad():
-            frames, twin = torch.randint(256, (2, *frame), dtype=torch.uint8), copy_of(self).requires_grad_()
-            for twin.precision, is_training in itertools.product({torch.float32, self.precision}, (False, True)):
-                twin.train(is_training).on_onednn = False
-                with PoolSpotter() as spotter:
-                    expected = twin(frames).float()
-                twin.on_onednn = True
-                try:
-                    (found := twin(frames)).sum().backward()
-                    error = (found - expected).norm() / expected.norm()
-                except RuntimeError, TypeError:
-                    return False
-                kept = (value for part in twin.modules() for value in vars(part).values() if isinstance(value, Tensor))
-                if any(value.is_mkldnn for value in kept):  # Whoever reads it later could not use it.
-                    return False
-                if not (spotter.pools and error < (1e-4 if twin.precision == torch.float32 else 0.05)):
-                    return False
-        return True
 
 
 class Hidden(nn.Linear):

@@ -24,20 +24,20 @@ class Symbols(nn.Module):
     """MiniGrid's three channels are numbers of objects, colours and states. This gives each value a channel."""
 
     COUNTS = (11, 6, 3)
-    table: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         # A row for each kind of cell. One further value of each number stands for all that are out of range.
         cells = torch.cartesian_prod(*(torch.arange(count + 1) for count in self.COUNTS)).split(1, 1)
         found = [each == torch.arange(count) for each, count in zip(cells, self.COUNTS, strict=True)]
-        self.register_buffer("table", torch.cat(found, 1), persistent=False)
+        self.table = torch.cat(found, 1)  # As a buffer, it would be stored and counted with every teacher.
 
     def forward(self, frames: Tensor) -> Tensor:
         row = frames.new_zeros((), dtype=torch.long)
         for numbers, count in zip((255 * frames).round().long().unbind(1), self.COUNTS, strict=True):
             row = row * (count + 1) + numbers.clamp(max=count)
-        return self.table.to(frames.dtype).index_select(0, row.flatten()).unflatten(0, row.shape).movedim(-1, 1)
+        self.table = self.table.to(frames)
+        return self.table.index_select(0, row.flatten()).unflatten(0, row.shape).movedim(-1, 1)
 
 
 def impala(frame: Shape) -> nn.Sequential:

@@ -1,4 +1,4 @@
-"""Running any CNN on oneDNN's own tensors, whose pooling is several times as fast as torch's on a CPU.
+"""Running a CNN on oneDNN's own tensors, whose pooling is several times as fast as torch's on a CPU.
 
 Hooks, second derivatives, ``torch.func``, ``torch.compile`` and most other operators cannot use those tensors.
 """
@@ -11,6 +11,13 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
+from fmal_torchrl.core.modules import copy_of
+from fmal_torchrl.core.seeding import private_random_stream
+from fmal_torchrl.core.spaces import Shape
+
+# Others are missing there, or worse: PReLU has wrong gradients, and writes beyond its memory.
+_SOUND = {"conv2d", "max_pool2d", "relu", "relu_", "add", "add_"}
+
 
 def run_on_onednn(network: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor:
     frames = frames.to_mkldnn()
@@ -19,23 +26,53 @@ def run_on_onednn(network: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor
     return features.to_dense()
 
 
-def has_inner_hooks(network: nn.Module) -> bool:
+def is_looked_into(network: nn.Module) -> bool:
+    """Whether an inner layer has a hook or a replaced ``forward``."""
     return any(
-        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+        any((part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks))
+        or "forward" in vars(part)
         for part in network.modules()
         if part is not network
     )
 
 
-class PoolSpotter(TorchFunctionMode):
-    """Notes whether a network pools. One that does not is faster on torch's tensors."""
+def gains_from_onednn(cnn: nn.Sequential, frame: Shape) -> bool:
+    """Whether ``cnn`` pools, uses only sound operators, and gives the same features and gradients there."""
+    if is_looked_into(cnn):
+        return False
+    with private_random_stream(0), torch.enable_grad():
+        twin, frames = copy_of(nn.Sequential(*cnn)).requires_grad_(), torch.rand(2, *frame)
+        return all(_agrees(twin.train(mode), frames) for mode in (False, True))
 
-    pools = False
+
+def _agrees(cnn: nn.Module, frames: Tensor) -> bool:
+    def with_gradients(features: Tensor) -> tuple[Tensor, ...]:
+        return features, *torch.autograd.grad(features.square().sum(), [*cnn.parameters()], materialize_grads=True)
+
+    ordinary = frames.clone()
+    with _Operators() as used:
+        features = cnn(ordinary)
+    if not {"conv2d", "max_pool2d"} <= used.names <= _SOUND:
+        return False
+    try:
+        pairs = zip(with_gradients(run_on_onednn(cnn, frames)), with_gradients(features), strict=True)
+    except RuntimeError, TypeError:
+        return False
+    kept = (value for part in cnn.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    if any(value.is_mkldnn for value in kept):  # Whoever reads it later could not use it.
+        return False
+    return all((found - expected).norm() <= 0.01 * expected.norm() for found, expected in pairs)
+
+
+class _Operators(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self.pools |= "max_pool2d" in func.__name__
+        self.names.add(func.__name__)
         return func(*args, **kwargs or {})
 
 

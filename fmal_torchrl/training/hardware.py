@@ -14,6 +14,7 @@ import torch
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.core.spaces import Spaces
 from fmal_torchrl.models.agent import Agent
+from fmal_torchrl.models.onednn import gains_from_onednn
 
 _FIRST_GPU = Path("/dev/nvidia0")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -45,7 +46,7 @@ class Hardware:
     def can_use_onednn(self, agent: Agent) -> bool:
         has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)
         suits = self.device.type == "cpu" and torch.backends.mkldnn.is_available() and self.compile == "none"
-        return suits and has_kernels and agent.cnn.suits_onednn(agent.spaces.frame)
+        return suits and has_kernels and gains_from_onednn(agent.cnn, agent.spaces.frame)
 
     def compiled(self, *losses: Any) -> tuple[Any, ...]:
         """One task's losses as they are to run."""

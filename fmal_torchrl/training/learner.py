@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Generator, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -42,8 +42,8 @@ class Learner:
         self._chunk_size = hardware.chunk_size(agent.network) if can_chunk else sys.maxsize
         self._ppo, self._loss = hardware.compiled(ppo, loss)
         self._kernels = LentKernels(agent, hardware)
-        if _only_adds_to(ppo, loss, WithMinibatchTerms):
-            self._kernels.lend_to(ppo)
+        begins_with_ppo = _only_adds_to(ppo, loss, WithMinibatchTerms)
+        self._around_loss = self._kernels.lent_to(ppo) if begins_with_ppo else nullcontext
 
     def updates(self, env: GameEnv, numbers: range) -> Generator[tuple[TensorDictBase, dict[str, float]]]:
         """Collects and learns from these rollouts of the task. Yields each with its metrics, and closes ``env``."""
@@ -53,7 +53,16 @@ class Learner:
                 with self._kernels.lent():
                     rollout, scores = next(rollouts)
                 self._optimizer.anneal(number * config.rollout_size)
-                terms = update(self._ppo, self._loss, self._optimizer, rollout, config, self._chunk_size, self._method)
+                terms = update(
+                    self._ppo,
+                    self._loss,
+                    self._optimizer,
+                    rollout,
+                    config,
+                    self._chunk_size,
+                    self._method,
+                    self._around_loss,
+                )
                 yield rollout, terms | ({"episode_return": scores.mean().item()} if len(scores) else {})
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """PPO's update on one rollout."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from fmal_torchrl.config.sections import PPOConfig
 from fmal_torchrl.core.frames import take_rows
 from fmal_torchrl.methods.combination import Combination
 from fmal_torchrl.models.agent import Agent
+
+type Context = Callable[[], AbstractContextManager[None]]
 
 _READ = ("pixels", "action", "action_log_prob", "state_value", "advantage", "value_target")
 # These do not average over chunks.
@@ -53,9 +57,10 @@ def update(
     config: PPOConfig,
     chunk_size: int,
     method: Combination | None = None,
+    around_loss: Context = nullcontext,
 ) -> dict[str, float]:
     """Train on a rollout with ``loss``, which is ``ppo`` or adds terms to it. Returns mean terms."""
-    steps = optimise(ppo, loss, optimizer, rollout, config, chunk_size, method)
+    steps = optimise(ppo, loss, optimizer, rollout, config, chunk_size, method, around_loss)
     _require_finite({name: values for name, values in steps.items() if name.startswith(("loss", "grad_"))})
     return {name: values.mean().item() for name, values in steps.items()}
 
@@ -68,6 +73,7 @@ def optimise(
     config: PPOConfig,
     chunk_size: int,
     method: Combination | None = None,
+    around_loss: Context = nullcontext,
 ) -> dict[str, Tensor]:
     """Each term at each optimiser step. It reads no value, so a GPU never has to be waited for."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -76,7 +82,7 @@ def optimise(
     for _ in range(config.epochs):
         for rows in torch.randperm(len(rollout), device=parameters[0].device).tensor_split(config.minibatches):
             optimizer.zero_grad()
-            terms = backpropagate(ppo, loss, take_rows(rollout, rows), chunk_size)
+            terms = backpropagate(ppo, loss, take_rows(rollout, rows), chunk_size, around_loss)
             if method:
                 method.before_step()
             terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm, foreach=True)
@@ -99,14 +105,17 @@ def _require_finite(steps: dict[str, Tensor]) -> None:
         )
 
 
-def backpropagate(ppo: ClipPPOLoss, loss: LossModule, minibatch: TensorDictBase, chunk_size: int) -> dict[str, Tensor]:
+def backpropagate(
+    ppo: ClipPPOLoss, loss: LossModule, minibatch: TensorDictBase, chunk_size: int, around_loss: Context = nullcontext
+) -> dict[str, Tensor]:
     """Accumulate the gradient of ``loss`` on a minibatch, a chunk at a time. Returns its terms."""
     advantage = minibatch["advantage"]
     minibatch = minibatch.copy().set("advantage", (advantage - advantage.mean()) / (advantage.std() + 1e-8))
     totals: dict[str, Tensor] = {}
     for index, chunk in enumerate(minibatch.split(chunk_size)):
         # What `loss` adds to PPO does not depend on the minibatch, so it joins one chunk, at full weight.
-        terms = (loss if index == 0 else ppo)(chunk).exclude(*_UNREPORTED)
+        with around_loss():
+            terms = (loss if index == 0 else ppo)(chunk).exclude(*_UNREPORTED)
         share = len(chunk) / len(minibatch)
         weighted = {name: value * share if name in ppo.out_keys else value for name, value in terms.items()}
         torch.stack([value for name, value in weighted.items() if name.startswith("loss")]).sum().backward()

@@ -59,7 +59,7 @@ def test_actions_are_sampled_from_a_private_stream():
 
 def test_a_bare_game_gives_the_returns_of_torchrls_steps(engine):
     actor = Agent("small", SPACES).actor()
-    bare, wrapped = (wrap(make_procgen("starpilot", num_envs=12)) for wrap in (lambda env: env, TransformedEnv))
+    bare, wrapped = (wrap(make_procgen("starpilot", num_envs=6)) for wrap in (lambda env: env, TransformedEnv))
     returns = episode_returns(actor, bare, 12)
     assert len(returns.unique()) > 2
     assert returns.equal(episode_returns(actor, wrapped, 12))

@@ -5,6 +5,7 @@ from torch.nn.functional import one_hot
 from fmal_torchrl.core.spaces import Spaces
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.models.cnns import Symbols
+from fmal_torchrl.models.onednn import gains_from_onednn
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -18,4 +19,4 @@ def test_each_symbol_gets_a_channel_and_unknown_ones_get_none(dtype):
 def test_the_light_cnn_leaves_a_map_and_runs_on_onednn(frame, features):
     cnn = Agent("light", Spaces(frame, 4)).cnn
     assert cnn(torch.zeros(frame, dtype=torch.uint8)).shape == features
-    assert cnn.suits_onednn(frame)
+    assert gains_from_onednn(cnn, frame)

@@ -56,7 +56,7 @@ class Skip(nn.Module):
 
 
 def keeping(module, x):
-    module.seen = x.detach()
+    module.seen = x
     return x
 
 
@@ -76,6 +76,13 @@ def users_agent(*layers):
         ([nn.MaxPool2d(2), Skip(lambda _, x: relu(x)), nn.ReLU(inplace=True)], True),
         ([Skip(lambda _, x: max_pool2d(x, 3, 1, 1))], True),
         ([Skip(lambda _, x: relu(x))], False),
+        (
+            [nn.MaxPool2d(3, 2, ceil_mode=True), nn.Conv2d(8, 20, 2, groups=4), nn.MaxPool2d(2), nn.Conv2d(20, 5, 1)],
+            True,
+        ),
+        ([nn.MaxPool2d(2), nn.PReLU()], False),
+        ([nn.PReLU()], False),
+        ([nn.MaxPool2d(2), Skip(lambda _, x: x.flip(3) if torch.rand(()) < 1e-9 else x)], False),
         ([nn.MaxPool2d(2), nn.GroupNorm(2, 8)], False),
         ([nn.MaxPool2d(2), nn.BatchNorm2d(8)], False),
         ([nn.MaxPool2d(2), Skip(lambda _, x: x.flip(3))], False),
@@ -98,27 +105,40 @@ def test_a_users_cnn_gets_onednn_where_that_computes_the_same(states, layers, su
 
 
 class Curvature(Method):
-    """Differentiates the CNN twice in its terms, and from the second update on has a hook inside it."""
+    """Differentiates PPO's loss twice in its terms, and from the second update on looks inside the CNN."""
+
+    options = {"replaces": False}
+
+    def loss(self, rl_loss, task):
+        self.run.scratch.ppo = rl_loss
+        return rl_loss
 
     def minibatch_terms(self, batch):
-        first = self.run.agent.cnn[0].weight
-        (slope,) = torch.autograd.grad(self.run.agent.value(batch["pixels"][:2]).sum(), first, create_graph=True)
+        error = self.run.scratch.ppo(batch[:3])["loss_critic"]
+        (slope,) = torch.autograd.grad(error, self.run.agent.cnn[0].weight, create_graph=True)
         return {"loss_curvature": slope.square().mean()}
 
     def observe(self, rollout):
-        self.run.agent.cnn[0].register_forward_hook(lambda _, inputs, output: output.clamp(max=9))
+        first = self.run.agent.cnn[0]
+        if self.run.options["replaces"]:
+            first.forward = lambda frames: nn.Conv2d.forward(first, frames).clamp(max=9)
+        else:
+            first.register_forward_hook(lambda _, inputs, output: output.clamp(max=9))
 
 
-def test_under_a_users_method_only_the_recipes_own_passes_are_on_onednn(tmp_path, monkeypatch):
+@pytest.mark.parametrize("replaces", [False, True])
+def test_under_a_users_method_only_the_recipes_own_passes_are_on_onednn(tmp_path, monkeypatch, replaces):
     sizes, run_on_onednn = [], agent_module.run_on_onednn
     words = ["ppo.num_envs=4", "ppo.rollout_steps=8", "ppo.minibatches=2", "steps_per_task=64", "episode_limit=2"]
-    built = experiment(tmp_path, "network=impala", "tasks=[maze]", f"method={__file__}:Curvature", *words)
+    built = experiment(
+        tmp_path, "network=light", "tasks=[maze]", f"custom.replaces={replaces}", f"method={__file__}:Curvature", *words
+    )
     monkeypatch.setattr(
         agent_module, "run_on_onednn", lambda cnn, frames: sizes.append(len(frames)) or run_on_onednn(cnn, frames)
     )
     learn(built, updates := Updates())
     assert [each["train/loss_curvature"] > 0 for each in updates] == [True, True]
-    assert [size for size in sizes if size != 2] == [4] * 10 + [16] * 2
+    assert sizes == [4] * 10 + [16] * 2
 
 
 def test_a_cnn_that_is_to_be_compiled_stays_on_torchs_tensors():
