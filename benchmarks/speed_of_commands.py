@@ -69,7 +69,7 @@ def report(setup: Setup) -> Iterator[Comparison]:
     originals = [
         json.loads((stored / f"{method}-seed{seed}/results.json").read_text())
         for seed in range(5)
-        for method in ("fmal", "der", "distill", "fm_lm", "specialists")
+        for method in ("fmal", "clear", "distill", "fm_lm", "specialists")
     ]
     with tempfile.TemporaryDirectory() as folder:
         for count in (counts := (5, 20, 200)):

@@ -76,6 +76,11 @@ def carry_out(wanted: Sequence[Run], results: Path, jobs: int) -> None:
     waiting = [job(run, results) for run in wanted if not (folder(run, results) / "results.json").exists()]
     for ended, failure in run_locally(waiting, LaunchConfig(jobs=jobs)) if waiting else ():
         print(ended.out, f"FAILED: {failure}" if failure else "finished", flush=True)
+        keep_finished(wanted, results)
+    keep_finished(wanted, results)
+
+
+def keep_finished(wanted: Sequence[Run], results: Path) -> None:
     for run in (run for run in wanted if run.part and not stored(run, results).exists()):
         if (path := folder(run, results) / "results.json").exists():
             keep_result(path, stored(run, results))

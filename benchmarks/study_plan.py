@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fmal_torchrl.methods.names import find_parts
+
 TUNING_SEED, SEEDS, BUDGET_SEEDS = 100, range(5), range(3)
 TUNING = "preset=small tasks=[starpilot,dodgeball,bigfish]"
 BUDGETS = ("62.5kB", "1MB")  # On either side of the preset's 250 kB.
-BEST_BASELINE = "der"
-# Alone, logit matching does best at a higher rate than it does after the FAM loss, which sets the default.
-LM = "lm adapt.lr=0.01"
-# EWC keeps 4.3 MB a task whatever the budget, so it gets more than the others.
-EWC_BUDGET = "memory.budget=14MB"
+# For the methods that keep weights, whatever the budget. The tables show what each used.
+ROOMY = "memory.budget=14MB"
+KEPT_OUTPUTS = "fresh_outputs=false"
 # Features take 32 times the bytes of a map. With these, feature matching has as many states as FMAL.
 FM_WITH_EQUAL_STATES = "fm_lm memory.budget=2030kB"
 # Each method, the coefficient to tune, and its three trials.
@@ -19,10 +19,20 @@ TRIALS = {
     "fmal_plus": ("consolidate.teacher_share", (0.2, 0.35, 0.5)),
     "distill": ("distill.alpha", (0.005, 0.02, 0.1)),
     "fmal adapt.lr=0.001": ("fam.alpha", (3e-4, 3e-3, 3e-2)),
-    "der": ("der.alpha", (0.005, 0.02, 0.1)),
     "fm_lm adapt.lr=0.001": ("fm.alpha", (1e-4, 1e-3, 1e-2)),
-    f"ewc {EWC_BUDGET}": ("ewc.alpha", (10, 100, 1000)),
+    f"ewc {ROOMY}": ("ewc.alpha", (10, 100, 1000)),
     "clear": ("clear.policy_cloning", (0.01, 0.1, 1)),
+    f"l2 {ROOMY} {KEPT_OUTPUTS}": ("l2.alpha", (0.001, 0.01, 0.1)),
+    f"mas {ROOMY} {KEPT_OUTPUTS}": ("mas.alpha", (0.003, 0.03, 0.3)),
+    f"online_ewc {ROOMY} {KEPT_OUTPUTS}": ("ewc.alpha", (10, 100, 1000)),
+    f"lwf {ROOMY} {KEPT_OUTPUTS}": ("lwf.alpha", (0.003, 0.03, 0.3)),
+    f"der {KEPT_OUTPUTS}": ("der.alpha", (0.002, 0.02, 0.2)),
+    f"si {ROOMY} {KEPT_OUTPUTS}": ("si.alpha", (0.3, 3, 30)),
+    f"pnc {ROOMY}": ("ewc.alpha", (10, 100, 1000)),
+    f"gem {KEPT_OUTPUTS}": ("gem.margin", (0, 0.1, 0.5)),
+    f"agem {KEPT_OUTPUTS}": ("agem.batch_size", (16, 48, 128)),
+    f"packnet {ROOMY} {KEPT_OUTPUTS}": ("packnet.retrain_share", (0.1, 0.2, 0.4)),
+    f"progressive {ROOMY}": ("progressive.scale", (0.01, 0.1, 1)),
 }
 
 
@@ -47,67 +57,73 @@ def first_task(protocol: str, game: str, seed: int) -> Run:
     return Run("", f"{protocol} tasks=[{game}]", seed, "finetune")
 
 
+def sharing_first_task(part: str, protocol: str, game: str, seed: int, method: str) -> Run:
+    is_plain = all(kind.plain_first_task for kind in find_parts(method.split()[0]).values())
+    return Run(part, protocol, seed, method, first_task("preset=small", game, seed) if is_plain else None)
+
+
 def small(part: str, method: str, seed: int) -> Run:
-    return first_task("preset=small", "bigfish", seed).then(part, method, "preset=small")
+    return sharing_first_task(part, "preset=small", "bigfish", seed, method)
+
+
+def trial(method: str) -> Run:
+    return sharing_first_task("tuning", TUNING, "starpilot", TUNING_SEED, method)
 
 
 def tuning() -> Iterator[Run]:
-    first = first_task("preset=small", "starpilot", TUNING_SEED)
-    yield first.then("tuning", "specialists", TUNING)
-    fine_tuned = first.then("tuning", "lm adapt.lr=0.0001", TUNING)
-    yield fine_tuned
+    yield trial("specialists")
+    yield (fine_tuned := trial("lm adapt.lr=0.0001"))
     for method, (option, values) in TRIALS.items():
-        source = {"lm": fine_tuned, "fmal_plus": fine_tuned, "clear": None}.get(method, first)
-        runs = [Run("tuning", TUNING, TUNING_SEED, f"{method} {option}={value:g}", source) for value in values]
-        yield from (run for run in runs if run.method != fine_tuned.method)
-    yield first.then("tuning", "fmal adapt.lr=0.001 fam.alpha=0.003", TUNING).then("tuning", f"fmal {LM.split()[1]}")
+        for words in (f"{method} {option}={value:g}" for value in values):
+            if words != fine_tuned.method:
+                yield fine_tuned.then("tuning", words) if method in ("lm", "fmal_plus") else trial(words)
+    yield trial("fmal adapt.lr=0.001 fam.alpha=0.003").then("tuning", "fmal adapt.lr=0.01")
 
 
 def main() -> Iterator[Run]:
     for seed in SEEDS:
-        yield from (small("main", method, seed) for method in (LM, "fmal", "der", "specialists"))
-        yield small("main", LM, seed).then("main", "fmal_plus")
+        yield from (small("main", method, seed) for method in ("lm", "fmal", "specialists"))
+        yield small("main", "lm", seed).then("main", "fmal_plus")
         yield from (small("main", method, seed) for method in ("fm_lm", "distill"))
 
 
 def others() -> Iterator[Run]:
     for seed in SEEDS:
-        yield from (small("main", method, seed) for method in ("fmal fresh_outputs=false", f"{LM} fresh_outputs=false"))
-        yield from (small("main", f"{method} {EWC_BUDGET}", seed) for method in ("ewc", "online_ewc"))
-        yield Run("main", "preset=small", seed, "clear")
+        methods = (f"fmal {KEPT_OUTPUTS}", f"lm {KEPT_OUTPUTS}", f"ewc {ROOMY}", "clear")
+        yield from (small("main", method, seed) for method in methods)
 
 
 def ablations() -> Iterator[Run]:
-    for seed in SEEDS:
-        yield small("main", "der", seed).then("ablations", "der+fmal_plus consolidate.teacher_share=0")
     for seed in BUDGET_SEEDS:
         for method in (FM_WITH_EQUAL_STATES, "fam+fmal_plus"):
             yield small("ablations", method, seed)
         for option in ("consolidate.teacher_share=0", "memory.selection=even", "memory.frame_bytes=0"):
-            yield small("main", LM, seed).then("ablations", f"fmal_plus {option}")
+            yield small("main", "lm", seed).then("ablations", f"fmal_plus {option}")
 
 
 def budgets() -> Iterator[Run]:
     for seed in BUDGET_SEEDS:
         for option in (f"memory.budget={budget}" for budget in BUDGETS):
-            yield from (small("budgets", f"{method} {option}", seed) for method in ("fmal", BEST_BASELINE))
-            yield small("main", LM, seed).then("budgets", f"{LM} {option}")
+            yield small("budgets", f"fmal {option}", seed)
+            yield small("main", "lm", seed).then("budgets", f"lm {option}")
 
 
 def confirmation(part: str, first: Run, protocol: str, lm: str, *more: str) -> Iterator[Run]:
     yield (fine_tuned := first.then(part, lm, protocol))
-    yield from (first.then(part, method, protocol) for method in ("fmal", BEST_BASELINE, *more))
+    yield from (first.then(part, method, protocol) for method in ("fmal", *more))
     yield fine_tuned.then(part, "fmal_plus")
 
 
 def levels() -> Iterator[Run]:
     protocol = "preset=small_levels"
-    return confirmation("levels", first_task(protocol, "starpilot", 0), protocol, LM, "specialists")
+    return confirmation("levels", first_task(protocol, "starpilot", 0), protocol, "lm", "specialists")
 
 
 def impala() -> Iterator[Run]:
     protocol = "preset=paper steps_per_task=1e6"
-    return confirmation("impala", first_task(protocol, "starpilot", 0), f"{protocol} tasks=[starpilot,fruitbot]", "lm")
+    return confirmation(
+        "impala", first_task(protocol, "starpilot", 0), f"{protocol} tasks=[starpilot,fruitbot]", "lm adapt.lr=0.001"
+    )
 
 
 PARTS = {part.__name__: part for part in (tuning, main, others, ablations, budgets, levels, impala)}

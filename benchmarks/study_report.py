@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from matplotlib.ticker import EngFormatter, NullLocator
 from study import RESULTS
-from study_plan import BEST_BASELINE, BUDGET_SEEDS, EWC_BUDGET, FM_WITH_EQUAL_STATES, LM, PARTS, TRIALS, Run
+from study_plan import BUDGET_SEEDS, FM_WITH_EQUAL_STATES, PARTS, ROOMY, TRIALS, TUNING_SEED, Run
 
 from fmal_torchrl.analysis.style import drawing, method_styles
 from fmal_torchrl.report.differences import paired
 from fmal_torchrl.report.figures import save_scores
-from fmal_torchrl.report.scores import METRICS, score, specialist_gain
-from fmal_torchrl.report.selection import Found, Row, make_rows
+from fmal_torchrl.report.scores import METRICS, score
+from fmal_torchrl.report.selection import TOLD, Found, Row, make_rows
 from fmal_torchrl.report.tables import Estimate, Table
 
 COLUMNS = ("specialist_score", "worst_task", "plasticity", "megabytes", "minutes")
@@ -25,13 +25,11 @@ COMPARISONS = [
     ("fmal", "fm_lm"),
     ("fmal", FM_WITH_EQUAL_STATES),
     ("fam", "fm"),
-    ("der", "fmal"),
+    ("fmal", "distill"),
     ("fmal_plus", "fmal"),
     ("fmal_plus", "distill"),
-    ("fmal_plus", "der"),
     ("fmal_plus", "lm"),
     ("fam+fmal_plus", "fmal_plus"),
-    ("der+fmal_plus consolidate.teacher_share=0", "der"),
     ("fmal", "fmal fresh_outputs=false"),
     ("finetune", "finetune fresh_outputs=false"),
     ("fmal_plus", "fmal_plus consolidate.teacher_share=0"),
@@ -43,23 +41,22 @@ COMPARISONS = [
 class Scores:
     """The rows of some runs by label, each with its metrics by seed. A run that adapts gives two rows."""
 
-    def __init__(self, runs: Iterable[Run], results: Path, tuning: bool) -> None:
+    def __init__(self, runs: Iterable[Run], results: Path) -> None:
         variants: dict[str, Found] = {}
         for run in runs:
             if (path := results / run.part / run.name / "results.json").exists():
                 variants.setdefault(run.method, Found()).read(run.name, path)
         self.rows: dict[str, Row] = {}
         for words, found in variants.items():
-            options = [word for word in words.split()[1:] if word != EWC_BUDGET]
-            options = options[1:] if words.startswith(LM) and not tuning else options
+            options = [word for word in words.split()[1:] if word != ROOMY]
             for row in make_rows(found):
                 own = row.method == row.trials[0].results.method
                 row.label = " ".join([words.split()[0] if own else row.method, *options])
                 self.rows.setdefault(row.label, row)
 
     def of(self, label: str, metric: str = "specialist_score") -> dict[int, float]:
-        gain = specialist_gain(list(self.rows.values()), "train")
-        return {trial.seed: score(trial, "train", gain)[metric] for trial in self.rows[label].trials}
+        scores = score(row := self.rows[label], list(self.rows.values()), "train")
+        return {trial.seed: each[metric] for trial, each in zip(row.trials, scores, strict=True)}
 
     def columns(self, labels: Iterable[str], metrics: Iterable[str]) -> dict[str, list[list[float]]]:
         return {METRICS[key][0]: [list(self.of(label, key).values()) for label in labels] for key in metrics}
@@ -71,8 +68,9 @@ class Scores:
         table = Table.over_seeds("", "", [self.rows[label] for label in labels], self.columns(labels, COLUMNS))
         for label, row in zip(labels, table.rows, strict=True):
             row[-2:] = [float(np.median(list(self.of(label, key).values()))) for key in COLUMNS[-2:]]
+            row[0] = label + TOLD * self.rows[label].trials[0].results.told_task
             if slow := sum(trial.results.setup["precision"] == "float32" for trial in self.rows[label].trials):
-                row[0] = f"{label} ({slow} in float32)"
+                row[0] = f"{row[0]} ({slow} in float32)"
         return table
 
     def returns(self, labels: list[str], unseen: bool = False) -> Table:
@@ -93,7 +91,7 @@ def main() -> None:
     args = parser.parse_args()
 
     def scores(*parts: str) -> Scores:
-        return Scores((run for part in parts for run in PARTS[part]()), args.results, "tuning" in parts)
+        return Scores((run for part in parts for run in PARTS[part]()), args.results)
 
     methods, everything = scores("main", "others"), scores("main", "others", "ablations", "budgets")
     curves, seeds = budget_curves(everything)
@@ -120,10 +118,8 @@ def tuning_table(scores: Scores) -> Table:
     for method, (option, values) in TRIALS.items():
         name, *fixed = (word for word in method.split() if not word.startswith("memory.budget"))
         labels = {value: " ".join([name, *fixed, f"{option}={value:g}"]) for value in values}
-        if not scores.rows.keys() >= set(labels.values()):
-            continue
-        trials = {value: next(iter(scores.of(label).values())) for value, label in labels.items()}
-        rows.append([name, option, *(f"{value:g}: {score:.2f}" for value, score in trials.items())])
+        shown = {label: f"{scores.of(label)[TUNING_SEED]:.2f}" for label in labels.values() if label in scores.rows}
+        rows.append([name, option, *(f"{value:g}: {shown.get(label, 'not run')}" for value, label in labels.items())])
     return Table("", "", ["Method", "Option", "", "", ""], rows)
 
 
@@ -138,7 +134,7 @@ def differences_table(scores: Scores) -> Table:
 
 def budget_curves(scores: Scores) -> tuple[dict[str, dict[int, Estimate]], int]:
     """Per method the score at each budget, on the seeds that all of them have, and the number of those."""
-    curves: dict[str, dict[int, dict[int, float]]] = {name: {} for name in ("fmal", BEST_BASELINE, "lm")}
+    curves: dict[str, dict[int, dict[int, float]]] = {name: {} for name in ("fmal", "lm")}
     for label, row in scores.rows.items():
         if row.method in curves and all(word.startswith("memory.budget") for word in label.split()[1:]):
             curves[row.method][row.trials[0].settings["memory.budget"]] = scores.of(label)

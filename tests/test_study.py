@@ -28,7 +28,7 @@ def test_every_planned_method_fits_its_budget_and_matches_what_is_stored():
 def test_a_run_continues_its_source_with_its_own_options_and_changed_ones_are_noticed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     protocol = " ".join([*QUICK, "tasks=[starpilot]"])
-    run = Run("part", protocol, 0, "lm adapt.lr=0.01").then("part", "finetune")
+    run = Run("part", protocol, 0, "lm adapt.lr=0.05").then("part", "finetune")
     for each in (run.source, run):
         recipe.train(**study.job(each, tmp_path / "mine").words)
     study.carry_out([run], tmp_path / "mine", 1)

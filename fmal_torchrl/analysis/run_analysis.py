@@ -23,6 +23,7 @@ from fmal_torchrl.envs.games import Games
 from fmal_torchrl.envs.tasks import level_sets
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory
+from fmal_torchrl.methods.base import last_training
 from fmal_torchrl.methods.names import short_name
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.models.policy_file import delivered_file, load_agent, stage_file
@@ -105,7 +106,7 @@ class _FinishedRun:
         if stage > len(sequence):
             return delivered_file(self.out, name)
         if delivered_file(self.out, name) != self.out:  # Each task has a network of its own.
-            stage = max((count for count, task in enumerate(sequence[:stage], 1) if task == name), default=0)
+            stage = last_training(name, sequence[:stage]) or (0 if self.config.method == "specialists" else stage)
         return stage_file(self.out, stage)
 
     def agent(self, path: Path) -> Agent:

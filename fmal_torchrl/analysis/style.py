@@ -28,6 +28,15 @@ _METHOD_COLOURS = {
     "online_ewc": "#AA4499",
     "specialists": "#000000",
     "fmal_plus": "#D55E00",
+    "gem": "#6699CC",
+    "agem": "#004488",
+    "l2": "#666633",
+    "si": "#997700",
+    "mas": "#CCBB44",
+    "lwf": "#EE99AA",
+    "pnc": "#994455",
+    "packnet": "#225522",
+    "progressive": "#009988",
 }
 _OTHER_COLOURS = ("#EE3377", "#663333", "#225555", "#DDCC77")
 _SETTINGS = {

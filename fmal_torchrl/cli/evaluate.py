@@ -11,7 +11,7 @@ from fmal_torchrl.analysis.overlays import save_clip
 from fmal_torchrl.cli.errors import explaining_failure
 from fmal_torchrl.config.code import TypedCode
 from fmal_torchrl.config.schema import RunConfig
-from fmal_torchrl.core.checks import whole_number
+from fmal_torchrl.core.checks import choice, whole_number
 from fmal_torchrl.core.files import write_json
 from fmal_torchrl.core.options import MOST_EPISODES, from_dict
 from fmal_torchrl.core.text import aligned
@@ -38,6 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("run", type=Path, metavar="RUN", help="a finished run's folder, or a policy file")
     parser.add_argument("--games", "--tasks", nargs="+", help="written as in tasks=; default: the run's")
+    parser.add_argument(
+        "--task", help="of a method that is told the task: the one whose policy plays; default: each game's"
+    )
     parser.add_argument("--mode", help="default: the run's for that game, or easy")
     parser.add_argument("--num-levels", help="0 for all; default: the run's for that game, or all")
     parser.add_argument("--start-level", help="default: the run's for that game, or 0")
@@ -73,7 +76,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     has_procgen = any(task.has_levels for *_, task in planned)
     engine = engine_name(args.engine or setup.get("engine")) if has_procgen else None
     code = TypedCode([*args.code, *filter(is_address, _typed_games(args))], config.code)
-    files = {name: delivered_file(run, name) for name, _, _ in planned}
+    files = {name: _policy_file(run, args.task or name) for name, _, _ in planned}
     code.require(network := stored_network(next(iter(files.values()))), [task for *_, task in planned])
     planned = [(name, levels, code.task(task)) for name, levels, task in planned]
     agents = {name: load_agent(file, hardware.precision, code.network(network)) for name, file in files.items()}
@@ -102,15 +105,29 @@ def _evaluate(args: argparse.Namespace) -> None:
         write_json(args.out, FORMAT_VERSION, {"run": str(run), "seed": seed, "greedy": greedy, "tasks": rows})
 
 
+def _policy_file(run: Path, task: str) -> Path:
+    try:
+        return delivered_file(run, task)
+    except ValueError as error:
+        raise ValueError(f"This run has a policy for each task, and --task says which plays. {error}") from None
+
+
 def _plan(args: argparse.Namespace, results: Results | None) -> Iterator[tuple[str, str, Task]]:
     """For each row: the run's task whose policy plays, the name of the random stream, and what is played."""
     own = dict(zip(results.tasks, results.definitions, strict=True)) if results else {}
     changes = {key: value for key in ("mode", "num_levels", "start_level") if (value := getattr(args, key)) is not None}
     if not args.games and not own:
         raise ValueError(f"{args.run} is not a run's folder. With a policy file, name the games with --games.")
+    if args.task and own:
+        names = {name.lower(): name for name in own}
+        told = names[choice("--task", args.task, names)]
+        own = own if args.games else {told: own[told]}
     if not args.games and not changes:
         for name, task in own.items():
-            yield from ((name, levels, played) for levels, played in level_sets(task, list(own.values())).items())
+            yield from (
+                (name, levels, played)
+                for levels, played in level_sets(task, results.definitions if results else []).items()
+            )
         return
     for game in _typed_games(args) or [task.game for task in own.values()]:
         asked = OtherTask.checked(game) if is_address(game) else ProcgenTask.checked(game, "easy", 0, 0)

@@ -12,6 +12,7 @@ from fmal_torchrl.config.syntax import written
 from fmal_torchrl.core.options import flatten, from_dict, options
 from fmal_torchrl.envs.procgen.task import GAMES
 from fmal_torchrl.methods.names import METHODS
+from fmal_torchrl.methods.own_options import own_defaults
 
 _INTRODUCTION = """\
 Train one agent on a sequence of tasks, and log the run to MLflow.
@@ -25,10 +26,11 @@ Usage: fmal-train [-m] [config=FILE.yaml] [KEY=VALUE ...]
 def help_text() -> str:
     configs = {name: from_dict(RunConfig, {"preset": name, **changes}) for name, (_, changes) in PRESETS.items()}
     values = {name: flatten(config) for name, config in configs.items()}
+    of_methods = {name: own_defaults(name) for name in METHODS}
     lines = [_INTRODUCTION, "Presets:", *(f"  {name:14}{purpose}" for name, (purpose, _) in PRESETS.items())]
     lines += [
         "",
-        f"Options, with their defaults under preset={DEFAULT_PRESET} and where other presets differ:",
+        f"Options, with their defaults under preset={DEFAULT_PRESET} and where other presets or methods differ:",
     ]
     for key, spec, _ in options(configs[DEFAULT_PRESET]):
         presets_by_value: dict[str, list[str]] = {}
@@ -36,6 +38,7 @@ def help_text() -> str:
             presets_by_value.setdefault(_typed(values[name][key]), []).append(name)
         default = _typed(values[DEFAULT_PRESET][key])
         others = [f"{', '.join(names)}: {value}" for value, names in presets_by_value.items() if value != default]
+        others += [f"method={name}: {_typed(own[key])}" for name, own in of_methods.items() if key in own]
         lines += _explained(key, spec, default)
         if others and key != "preset":
             lines.append(_indented(f"({'; '.join(others)})"))

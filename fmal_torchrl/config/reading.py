@@ -20,7 +20,8 @@ from fmal_torchrl.config.syntax import unquoted, written
 from fmal_torchrl.config.values import task_values, typed_value
 from fmal_torchrl.core.checks import choice
 from fmal_torchrl.core.options import check_options, from_dict, is_among, options
-from fmal_torchrl.methods.names import name_of, part_names
+from fmal_torchrl.methods.names import is_built_in, name_of, part_names
+from fmal_torchrl.methods.own_options import BUILT_IN, own_defaults
 from fmal_torchrl.models.cnns import network_name
 
 MOST_RUNS = 1000  # Slurm's usual limit for an array.
@@ -58,6 +59,7 @@ def build_config(given: Mapping[str, str], stored: RunConfig | None = None) -> R
     config.preset = stored.preset if stored and "preset" not in given else preset
     config.edited_code = config.edited_code if "edited_code" in given else RunConfig.edited_code
     config.method, config.network = name_of(part_names(config.method)), network_name(config.network)
+    _take_own_defaults(config, given, stored)
     config.custom = custom_values(config.method, given, config.custom)
     config.check()
     plan_sequence(config)
@@ -79,6 +81,17 @@ def expand_sweep(given: Mapping[str, str]) -> tuple[list[dict[str, str]], Launch
     known = {key for mine in own for key in mine}
     runs = [{k: v for k, v in run.items() if k in mine or k not in known} for run, mine in zip(runs, own, strict=True)]
     return runs, launch
+
+
+def _take_own_defaults(config: RunConfig, given: Mapping[str, str], stored: RunConfig | None) -> None:
+    """A stored value stays, unless it was only the default of the stored method and this run has another."""
+    now = own_defaults(config.method)
+    # A stored config may name a user's file, which is never run for that.
+    before = now if stored and stored.method == config.method else {}
+    before |= own_defaults(stored.method) if stored and is_built_in(stored.method) else {}
+    for key, spec, owner in options(config):
+        if key in BUILT_IN and key not in given and getattr(owner, spec.name) == before.get(key, spec.default):
+            setattr(owner, spec.name, now.get(key, spec.default))
 
 
 def _option_name(key: str) -> str:

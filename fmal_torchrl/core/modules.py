@@ -15,6 +15,18 @@ def device_of(module: nn.Module) -> torch.device:
     return next(module.parameters(), torch.empty(0)).device
 
 
+def bytes_of(module: nn.Module) -> int:
+    return sum(values.nbytes for values in module.state_dict().values() if isinstance(values, Tensor))
+
+
+def flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([values.flatten() for values in tensors])
+
+
+def flat_gradient(parameters: Iterable[Tensor]) -> Tensor:
+    return flat(torch.zeros_like(each) if each.grad is None else each.grad for each in parameters)
+
+
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Evaluation mode, so that dropout and batch statistics neither blur the result nor change."""

@@ -1,7 +1,8 @@
 """Options as the fields of nested dataclasses."""
 
+import inspect
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import Field, field, fields, is_dataclass
 from typing import Any
 
@@ -16,6 +17,11 @@ def option(default: Any, meaning: str, *, low: float = 0, high: float = math.inf
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """So that an option has the default of the argument that it becomes."""
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
 
 def options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:

@@ -44,7 +44,7 @@ def adapt_policy(
     generator = torch.Generator().manual_seed(derive_seed(memory.seed, "adapt"))
     with plain_modes(device_of(actor)), torch.enable_grad():
         probe, adapted = memory.sample(2, generator=generator), copy_of(actor)
-        loss = LogitMatchingLoss(adapted)
+        loss = LogitMatchingLoss(adapted, alpha=1)
         with _frozen_cnn(adapted, probe, memory.layer) as (cnn, dense), _replaying_cnn(adapted, cnn, memory) as prepare:
 
             def error() -> Tensor:

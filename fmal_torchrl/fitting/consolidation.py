@@ -58,7 +58,7 @@ def consolidate_policy(
         with plain_modes(device_of(actor)):
             student = copy_of(actor)
             if played is not None:
-                loss, draw = DistillationLoss(student), _batches(actor, memory, played, task, batch_size)
+                loss, draw = DistillationLoss(student, alpha=1), _batches(actor, memory, played, task, batch_size)
                 weights = [each for each in student.parameters() if each.requires_grad]
                 optimizer = torch.optim.AdamW(weights, lr=lr, weight_decay=weight_decay, fused=True)
                 minimise(lambda: loss(draw())["loss_distill"], optimizer, steps, "Consolidation")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fmal_torchrl.core.modules import copy_of, device_of, flags_of, set_flags
-from fmal_torchrl.memory.unroll_reservoir import UnrollReservoir
+from fmal_torchrl.memory.reservoirs import UnrollReservoir
 
 _TAG = "fmal-torchrl"  # It begins each tuple that stands for something that a checkpoint cannot hold as it is.
 _COPIED = ("actor", "agent", "agent.cnn", "agent.hidden", "agent.policy_output", "agent.value_output")
@@ -91,13 +91,13 @@ class Attributes:
         moved = tree_map_only(Tensor, lambda values: values.to(self._device), state)
         return (_TAG, "object", state, None, None) if is_object else moved
 
-    def unrestorable(self, attributes: Mapping[str, Any]) -> Counter[str]:
-        """For each attribute, the number of its objects that a resume needs ``__init__`` to have made."""
+    def objects(self, attributes: Mapping[str, Any], *, copies: bool) -> Counter[str]:
+        """For each attribute, the number of its objects. A resume needs ``__init__`` to have made all but copies."""
         leaves = ((name, leaf) for name, value in attributes.items() for leaf in tree_leaves(value))
         return Counter(
             name
             for name, leaf in leaves
-            if has_state(leaf) and id(leaf) not in self._names and not self._original_of(leaf)
+            if has_state(leaf) and id(leaf) not in self._names and (copies or not self._original_of(leaf))
         )
 
     def _original_of(self, value: Any) -> str | None:

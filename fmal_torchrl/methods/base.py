@@ -1,7 +1,8 @@
 """What the training loop asks of a method."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule
 
+from fmal_torchrl.memory.recording import draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.methods.attributes import Attributes
 from fmal_torchrl.methods.parameters import new_parameters
@@ -40,6 +42,36 @@ class Run:
         """MLflow gets the mean of the values since the last update, as ``train/method/NAME``."""
         self.logged[name].append(torch.as_tensor(value).detach().float().mean())
 
+    @property
+    def trainings(self) -> int:
+        """The length of the sequence, with each return to a task."""
+        return self.config.cycles * len(self.config.tasks)
+
+    def rollouts_in(self, share: float) -> int:
+        """The rollouts in this share of a task, and at least one."""
+        return max(1, round(share * self.config.rollouts_per_task))
+
+    def play(self, make_env: MakeEnv, count: int, actor: TensorDictModuleBase | None = None) -> TensorDictBase:
+        """States with their actions, drawn evenly from ``memory.episodes`` episodes of ``actor``, or of the run's."""
+        with closing(make_env(self.config.memory.episodes)) as env:
+            return draw_states(self.actor if actor is None else actor, env, count, self.config.memory.episodes)
+
+    def require_budget(self, needed: int) -> None:
+        require_budget(self.config, self.tasks, needed)
+
+
+def require_budget(config: Any, tasks: int, needed: int) -> None:
+    if config.memory.budget < needed:
+        raise ValueError(
+            f"On {tasks} tasks, method={config.method} needs a memory.budget of at least {needed:,} bytes, "
+            f"not {config.memory.budget:,}."
+        )
+
+
+def last_training(task: str, trained: Sequence[str]) -> int:
+    """How many of the ``trained`` tasks had been learned when ``task`` last was; 0 if it is not among them."""
+    return max((count for count, name in enumerate(trained, 1) if name == task), default=0)
+
 
 class Method:
     """Plain PPO. A subclass overrides the steps in which it does more; they are listed in the order of a run.
@@ -57,6 +89,7 @@ class Method:
         stores_teachers: ``run.memory`` gives up ``consolidate.teacher_share`` of its bytes to teachers.
         has_own_store: it keeps something else that grows to fill ``run.budget``.
         plain_first_task: it learns the first task as PPO does, and so can start from another method's.
+        starts_fresh: it begins each task with new layers, so the run redraws none for it.
     """
 
     options: ClassVar[Mapping[str, Any]] = {}
@@ -67,18 +100,38 @@ class Method:
     stores_teachers: ClassVar[bool] = False
     has_own_store: ClassVar[bool] = False
     plain_first_task: ClassVar[bool] = False
+    starts_fresh: ClassVar[bool] = False
 
     def __init__(self, run: Run) -> None:
         self.run = run
 
     @staticmethod
-    def fixed_bytes(actor: TensorDictModuleBase, tasks: int) -> int:
+    def defaults(others: Collection[str]) -> Mapping[str, Any]:
+        """Its own defaults for built-in methods' options, when it is combined with the parts of these names."""
+        return {}
+
+    @classmethod
+    def fixed_bytes(cls, actor: TensorDictModuleBase, tasks: int) -> int:
         """What it will keep whatever the budget. This is taken from the budget first."""
         return 0
 
     def network_for(self, task: str, trained: Sequence[str]) -> int:
-        """Which network plays and learns ``task``: the one from after this many of the ``trained`` tasks."""
+        """Which network plays and learns ``task``: the one from after this many of the ``trained`` tasks.
+
+        A method that overrides this is told the task, and reports say so.
+        """
         return len(trained)
+
+    def recall(self, count: int) -> Agent | None:
+        """The network from after ``count`` tasks, rebuilt from what the method keeps; None leaves it to the run.
+
+        With this, the networks that :meth:`network_for` names only play: the newest always learns.
+        """
+        return None
+
+    def evaluated(self) -> Agent:
+        """The network that is evaluated, stored and handed on for delivery, if PPO trains another."""
+        return self.run.agent
 
     def begin_task(self, task: str) -> None:
         """Runs once before a task's first rollout, after any redrawing of the output layers."""

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from fmal_torchrl.memory.task_memory import TaskMemory
-from fmal_torchrl.methods.base import Method
+from fmal_torchrl.methods.base import Method, require_budget
 from fmal_torchrl.models.agent import Agent
 
 type Kinds = Collection[type[Method]]
@@ -29,11 +29,7 @@ def divide_budget(config: Any, kinds: Kinds, agent: Agent, tasks: int) -> tuple[
         "frame_bytes": settings.frame_bytes,
     }
     state_bytes = _state_bytes(agent, TaskMemory(1, **rows)) if replays(kinds) else 1
-    if settings.budget < (least := fixed + replays(kinds) * stores * tasks * state_bytes):
-        raise ValueError(
-            f"On {tasks} tasks, method={config.method} needs a memory.budget of at least {least:,} bytes, "
-            f"not {settings.budget:,}."
-        )
+    require_budget(config, tasks, fixed + replays(kinds) * stores * tasks * state_bytes)
     rows |= {"teacher_share": teacher_share(config, kinds), "selection": settings.selection, "seed": config.seed}
     return TaskMemory(total=max(share // state_bytes, 1), **rows), share
 

@@ -3,12 +3,13 @@
 from tensordict import TensorDictBase
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.core.options import LARGEST_BATCH, option
-from fmal_torchrl.memory.unroll_reservoir import UnrollReservoir
+from fmal_torchrl.core.options import LARGEST_BATCH, defaults_of, option
+from fmal_torchrl.memory.reservoirs import UnrollReservoir
 from fmal_torchrl.methods.base import Method, Run
-from fmal_torchrl.objectives.clear import DEFAULT_POLICY_CLONING, CLEARLoss
+from fmal_torchrl.objectives.clear import CLEARLoss
 from fmal_torchrl.objectives.composed import AddedLoss
 
+_DEFAULTS = defaults_of(CLEARLoss) | defaults_of(UnrollReservoir)
 _STORED = ("pixels", "action", "logits", "state_value", ("next", "reward"), ("next", "done"))
 _BYTES_BESIDE_FRAME_AND_LOGITS = 8 + 4 + 4 + 1
 
@@ -17,10 +18,14 @@ class CLEAR(Method):
     """Replays unrolls of all earlier rollouts, whichever task they came from."""
 
     options = {
-        "clear.unroll": option(20, "Transitions of a stored unroll.", low=1, high=LARGEST_BATCH),
+        "clear.unroll": option(_DEFAULTS["unroll"], "Transitions of a stored unroll.", low=1, high=LARGEST_BATCH),
         "clear.replay_ratio": option(1.0, "Replayed transitions per new one in an optimiser step.", low=1e-6, high=16),
-        "clear.policy_cloning": option(DEFAULT_POLICY_CLONING, "Weight of the KL divergence from the stored policy."),
-        "clear.value_cloning": option(0.005, "Weight of the squared difference to the stored value."),
+        "clear.policy_cloning": option(
+            _DEFAULTS["policy_cloning"], "Weight of the KL divergence from the stored policy."
+        ),
+        "clear.value_cloning": option(
+            _DEFAULTS["value_cloning"], "Weight of the squared difference to the stored value."
+        ),
     }
     reads = ("memory.frame_bytes",)
     has_own_store = True

@@ -21,6 +21,7 @@ from fmal_torchrl.methods.budget import count_stores, divide_budget, replays
 from fmal_torchrl.methods.names import FINISHING, find_parts, name_of
 from fmal_torchrl.methods.own_options import deciding_settings, declared
 from fmal_torchrl.methods.parameters import new_parameters
+from fmal_torchrl.methods.redefined import DEFINITIONS, carry_over, marks
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.objectives.composed import ComposedLoss
 
@@ -36,17 +37,26 @@ class Combination:
         self._config, self._agent, self._actor, self._kinds = config, agent, agent.actor(), find_parts(config.method)
         kinds, values = self._kinds.values(), flatten(config)
         self.stores_states, self.stores = replays(kinds), count_stores(kinds)
-        self.concludes = overrides(kinds, "conclude")
+        self.concludes, self.recalls = overrides(kinds, "conclude"), overrides(kinds, "recall")
+        self.starts_fresh = any(kind.starts_fresh for kind in kinds)
+        self._definitions = {name: mark for name, mark in DEFINITIONS.items() if name in self._kinds}
         self.memory, share = divide_budget(config, kinds, agent, tasks)
         self.parts: dict[str, Method] = {}
         for name, own in declared(self._kinds).items():
             options, view = {option: values[key] for option, (key, _) in own.items()}, copy.copy(config)
             view.custom = config.custom | options
             self.parts[name] = self._kinds[name](Run(view, agent, self._actor, tasks, self.memory, share, options))
-        self._made_at_first = self._objects()
+        self._made_at_first = self._objects(copies=True)
 
     def network_for(self, task: str, trained: Sequence[str]) -> int:
         return min((part.network_for(task, trained) for part in self.parts.values()), default=len(trained))
+
+    def recall(self, count: int) -> Agent | None:
+        return next(filter(None, (part.recall(count) for part in self.parts.values())), None)
+
+    def evaluated(self) -> Agent:
+        named = (part.evaluated() for part in self.parts.values())
+        return next((agent for agent in named if agent is not self._agent), self._agent)
 
     def begin_task(self, task: str) -> None:
         for part in self.parts.values():
@@ -113,19 +123,26 @@ class Combination:
         return sum(part.nbytes for part in self.parts.values()) + self.memory.nbytes
 
     def state_dict(self) -> dict[str, Any]:
-        for name, attribute in self._objects() - self._made_at_first:
+        for name, attribute in self._objects(copies=False) - self._made_at_first:
             warnings.warn(
                 f"This run cannot resume or be extended unless {name}.__init__ creates the object in self.{attribute}.",
                 stacklevel=1,
             )
         parts = {name: part.state_dict() for name, part in self.parts.items()}
-        return {"memory": self.memory.state_dict(), "parts": parts}
+        return {"memory": self.memory.state_dict(), "parts": parts, "definitions": dict(self._definitions)}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], steps: int = 0) -> None:
         # In a run with more tasks than the saved one, the fixed needs may leave fewer states.
         self.memory.load_state_dict(state_dict["memory"] | {"total": self.memory.total})
         for name, state in state_dict["parts"].items():
+            if name in ("ewc", "online_ewc") and "fisher" in state:  # Its name up to format 3.
+                state = {"anchors": state["fisher"]}
             self.parts[identity(name)].load_state_dict(state)
+        if "definitions" not in state_dict and "der" in self.parts:
+            carry_over(self.memory, self.parts["der"], steps)
+            if not self.stores_states:
+                self.memory.empty()
+        self._definitions = state_dict.get("definitions", dict.fromkeys(self._definitions, "1+2"))
 
     def describe(self, sequence: Sequence[str], *, adapted: bool = True, altered: bool = False) -> dict[str, Any]:
         """The name, deciding settings and bytes of this method, or of the one that its training alone amounts to.
@@ -139,16 +156,21 @@ class Combination:
         less_room = count_stores(classes) not in (0, self.stores) or (has_states and self.memory.teacher_share)
         if not adapted and (changes_policy or less_room):
             name = f"{name_of(self.parts)} unadapted"
-        settings = deciding_settings(self._config, kinds, self._kinds)
+        settings = deciding_settings(self._config, kinds, self._kinds) | marks("+".join(kinds), self._definitions)
         if has_states and self.memory.teacher_share:
             settings["consolidate.teacher_share"] = self.memory.teacher_share
-        other_networks = len({self.network_for(task, sequence) for task in set(sequence)}) - 1
+        other_networks = 0 if self.recalls else len({self.network_for(task, sequence) for task in set(sequence)}) - 1
         kept = sum(self.parts[part].nbytes for part in kinds) + self.memory.nbytes * has_states
         kept += other_networks * sum(parameter.nbytes for parameter in self._actor.parameters())
-        return {"method": name, "settings": settings, "memory_bytes": kept}
+        return {
+            "method": name,
+            "settings": settings,
+            "memory_bytes": kept,
+            "told_task": overrides(classes, "network_for"),
+        }
 
-    def _objects(self) -> Counter[tuple[str, str]]:
-        counts = {name: Attributes(part.run).unrestorable(vars(part)) for name, part in self.parts.items()}
+    def _objects(self, *, copies: bool) -> Counter[tuple[str, str]]:
+        counts = {name: Attributes(part.run).objects(vars(part), copies=copies) for name, part in self.parts.items()}
         return Counter({(name, attribute): count for name, own in counts.items() for attribute, count in own.items()})
 
 

@@ -2,9 +2,9 @@
 
 from fmal_torchrl.core.options import option
 from fmal_torchrl.methods.rehearsal import Rehearsal
-from fmal_torchrl.objectives.distillation import DistillationLoss
+from fmal_torchrl.objectives.distillation import DEFAULT_ALPHA, DistillationLoss
 
 
 class Distillation(Rehearsal):
     term = DistillationLoss
-    options = {"distill.alpha": option(0.1, "Weight of the KL divergence from the stored policy.")}
+    options = {"distill.alpha": option(DEFAULT_ALPHA, "Weight of the KL divergence from the stored policy.")}

@@ -4,9 +4,11 @@ from contextlib import closing
 
 from tensordict.nn import TensorDictModuleBase
 
-from fmal_torchrl.core.options import LARGEST_BATCH, option
+from fmal_torchrl.core.options import LARGEST_BATCH, defaults_of, option
 from fmal_torchrl.fitting.consolidation import consolidate_policy
 from fmal_torchrl.methods.base import MakeEnv, Method
+
+_DEFAULTS = defaults_of(consolidate_policy)
 
 
 class Consolidation(Method):
@@ -15,14 +17,17 @@ class Consolidation(Method):
     options = {
         "consolidate.teacher_share": option(0.5, "Most of the budget that compressed old networks may take.", high=0.9),
         "consolidate.states": option(
-            8192, "States of the newest task, played and not kept.", low=1, high=LARGEST_BATCH
+            _DEFAULTS["states"], "States of the newest task, played and not kept.", low=1, high=LARGEST_BATCH
         ),
-        "consolidate.steps": option(2500, "AdamW steps.", low=1),
+        "consolidate.steps": option(_DEFAULTS["steps"], "AdamW steps.", low=1),
         "consolidate.batch_size": option(
-            24, "States of each task per step; a teacher adds twice as many collages.", low=1, high=LARGEST_BATCH
+            _DEFAULTS["batch_size"],
+            "States of each task per step; a teacher adds twice as many collages.",
+            low=1,
+            high=LARGEST_BATCH,
         ),
-        "consolidate.lr": option(3e-3, "First learning rate, which falls to zero along a cosine.", high=1),
-        "consolidate.weight_decay": option(0.1, "AdamW's weight decay."),
+        "consolidate.lr": option(_DEFAULTS["lr"], "First learning rate, which falls to zero along a cosine.", high=1),
+        "consolidate.weight_decay": option(_DEFAULTS["weight_decay"], "AdamW's weight decay."),
     }
     stores_states = plain_first_task = True
     stores_maps, stores_teachers = False, True

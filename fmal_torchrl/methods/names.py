@@ -7,7 +7,27 @@ from collections.abc import Iterable
 
 from fmal_torchrl.core.checks import choice
 from fmal_torchrl.core.user_code import identity, is_address, load, normalised
-from fmal_torchrl.methods import clear, der, distill, ewc, fam, fm, fmal_plus, lm, online_ewc, specialists
+from fmal_torchrl.methods import (
+    agem,
+    clear,
+    der,
+    distill,
+    ewc,
+    fam,
+    fm,
+    fmal_plus,
+    gem,
+    l2,
+    lm,
+    lwf,
+    mas,
+    online_ewc,
+    packnet,
+    pnc,
+    progressive,
+    si,
+    specialists,
+)
 from fmal_torchrl.methods.base import Method
 
 PARTS: dict[str, type[Method]] = {
@@ -16,14 +36,24 @@ PARTS: dict[str, type[Method]] = {
     "distill": distill.Distillation,
     "der": der.DarkExperienceReplay,
     "clear": clear.CLEAR,
+    "gem": gem.GradientEpisodicMemory,
+    "agem": agem.AveragedGEM,
     "ewc": ewc.EWC,
     "online_ewc": online_ewc.OnlineEWC,
+    "l2": l2.L2,
+    "si": si.SynapticIntelligence,
+    "mas": mas.MAS,
+    "lwf": lwf.LwF,
+    "pnc": pnc.ProgressAndCompress,
+    "packnet": packnet.Packing,
+    "progressive": progressive.Progressive,
     "fmal_plus": fmal_plus.Consolidation,
     "lm": lm.LogitMatching,
     "specialists": specialists.Specialists,
 }
 ALIASES: dict[str, tuple[str, ...]] = {"fmal": ("fam", "lm"), "finetune": (), "fm_lm": ("fm", "lm")}
 FINISHING = ("fmal_plus", "lm")  # These change what is delivered, and never the training.
+_ALONE = ("pnc", "packnet", "progressive", "specialists")
 METHODS = (*ALIASES, *PARTS)
 _WORD = re.compile(r"[^+]*[/\\][^:]*:[^+]*|[^+]+")  # A folder's name may have a plus in it.
 
@@ -34,10 +64,11 @@ def part_names(method: str) -> list[str]:
     for word in map(str.strip, _WORD.findall(method) or [method]):
         name = normalised(word) if is_address(word) else choice("method", word.replace("-", "_"), METHODS)
         names.update(ALIASES.get(name, [name]))
-    if "specialists" in names and len(names) > 1:
-        raise ValueError("specialists share nothing between tasks, so they combine with no other method.")
-    if {"ewc", "online_ewc"} <= names:
-        raise ValueError("Choose one of ewc and online_ewc.")
+    if len(names) > 1 and (alone := next((name for name in _ALONE if name in names), None)):
+        raise ValueError(f"Methods that choose which network plays, as {alone} does, combine with no other.")
+    for rivals in (("ewc", "online_ewc"), ("gem", "agem")):
+        if names >= {*rivals}:
+            raise ValueError(f"Choose one of {' and '.join(rivals)}.")
     if len({*map(identity, names)}) < len(names):
         raise ValueError(f"method={method} has two parts with one file name and class name. Rename one.")
     return sorted(names - PARTS.keys(), key=identity) + [name for name in PARTS if name in names]

@@ -6,7 +6,7 @@ from typing import Any
 
 from fmal_torchrl.core.options import flatten, is_among
 from fmal_torchrl.methods.base import Method
-from fmal_torchrl.methods.names import PARTS, short_name
+from fmal_torchrl.methods.names import PARTS, find_parts, short_name
 
 type Parts = Mapping[str, type[Method]]
 BUILT_IN = {key: spec for part in PARTS.values() for key, spec in part.options.items()}
@@ -41,9 +41,21 @@ def declared(parts: Parts) -> dict[str, dict[str, tuple[str, Field[Any]]]]:
     return found
 
 
+def own_defaults(method: str) -> dict[str, Any]:
+    """The options whose default is another under this method."""
+    parts = find_parts(method)
+    defaults = {
+        key: value for name, kind in parts.items() for key, value in kind.defaults(parts.keys() - {name}).items()
+    }
+    if unknown := sorted(defaults.keys() - BUILT_IN.keys()):
+        raise ValueError(f"defaults() of method={method} names {unknown[0]}, which is no option of a built-in method.")
+    return defaults
+
+
 def deciding_settings(config: Any, parts: Parts, among: Parts | None = None) -> dict[str, Any]:
     """The options outside the protocol that the results of ``parts`` depend on, as parts of ``among``."""
-    read, own = {"fresh_outputs"}, declared(among or parts)
+    read = set() if any(kind.starts_fresh for kind in parts.values()) else {"fresh_outputs"}
+    own = declared(among or parts)
     for name, kind in parts.items():
         read |= {*kind.reads, f"code.{name}", *(key for key, _ in own[name].values())}
         read |= _RECORDING if kind.stores_states else set()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fmal_torchrl.methods.base import Method
+from fmal_torchrl.methods.base import Method, last_training
 
 
 class Specialists(Method):
@@ -11,4 +11,4 @@ class Specialists(Method):
     plain_first_task = True
 
     def network_for(self, task: str, trained: Sequence[str]) -> int:
-        return max((count for count, name in enumerate(trained, 1) if name == task), default=0)
+        return last_training(task, trained)

@@ -7,10 +7,11 @@ from tensordict.nn import InteractionType, TensorDictModule, TensorDictSequentia
 from torch import Tensor, nn
 from torchrl.modules import ProbabilisticActor
 
-from fmal_torchrl.core.modules import evaluating
+from fmal_torchrl.core.modules import copy_of, device_of, evaluating
 from fmal_torchrl.core.spaces import Shape, Spaces
 from fmal_torchrl.core.user_code import is_address
 from fmal_torchrl.models.cnns import find_network
+from fmal_torchrl.models.columns import Columns, is_joining
 from fmal_torchrl.models.onednn import is_looked_into, run_on_onednn
 
 
@@ -27,7 +28,7 @@ class Cnn(nn.Sequential):
         if input.dtype != torch.uint8:
             raise TypeError(f"This network scales uint8 frames itself, but got {input.dtype}. Drop ToTensorImage.")
         frames = input.reshape(-1, *input.shape[-3:]) if input.ndim != 4 else input
-        on_onednn = self.on_onednn and not is_looked_into(self)
+        on_onednn = self.on_onednn and not is_looked_into(self) and not is_joining()
         layout = torch.contiguous_format if on_onednn else torch.channels_last
         with _computing_in(self.precision, input):
             # Rearranging bytes and then casting them takes half the time of doing both at once.
@@ -50,7 +51,7 @@ class Output(nn.Linear):
     """The policy's or the value's last layer."""
 
 
-class Agent(nn.Module):
+class Agent(Columns):
     """One network seen three ways: ``actor()``, ``critic()`` and ``act()``.
 
     The critic reads the hidden units that the actor wrote, so that a loss needs one pass through the CNN.
@@ -65,14 +66,29 @@ class Agent(nn.Module):
         self.cnn = Cnn(body) if is_users else Cnn(*body.children())
         self.cnn.gives_feature_map = is_users
         self.hidden = Hidden(_count_features(network, body, spaces.frame), design.hidden_units)
-        self.cnn.precision = self.hidden.precision = precision
         self.policy_output = Output(design.hidden_units, spaces.actions)
         self.value_output = Output(design.hidden_units, 1)
         for layer in (*(() if is_users else self.cnn.modules()), self.hidden):
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 _initialise(layer, design.scheme, design.gain)
         self.reset_outputs()
+        self._drop_columns()
+        self.compute_in(precision)
         self.to(memory_format=torch.channels_last)
+
+    def compute_in(self, precision: torch.dtype) -> None:
+        for layer in self.modules():
+            if isinstance(layer, Cnn | Hidden):
+                layer.precision = precision
+
+    def fresh(self) -> Agent:
+        """An untrained network of the same design."""
+        return Agent(self.network, self.spaces, self.cnn.precision).to(device_of(self))
+
+    def bytes_with(self, earlier: int) -> int:
+        """What ``column_bytes`` would be with that many earlier columns."""
+        (grown := copy_of(self)).resize(earlier)
+        return grown.column_bytes
 
     def reset_outputs(self) -> None:
         """Draw fresh policy and value layers: the policy is again close to uniform."""
@@ -85,7 +101,7 @@ class Agent(nn.Module):
             TensorDictModule(self.policy_output, ["hidden"], ["logits"]),
         )
         return ProbabilisticActor(
-            logits,
+            TensorDictModule(self, ["pixels"], ["logits", "value"]) if len(self.earlier) else logits,
             in_keys=["logits"],
             distribution_class=torch.distributions.Categorical,
             distribution_kwargs={"validate_args": False},
@@ -94,15 +110,22 @@ class Agent(nn.Module):
         )
 
     def critic(self) -> TensorDictModule:
-        return TensorDictModule(self.value_output, ["hidden"], ["state_value"])
+        layer, key = (nn.Identity(), "value") if len(self.earlier) else (self.value_output, "hidden")
+        return TensorDictModule(layer, [key], ["state_value"])
+
+    def alone(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.hidden(self.cnn(*inputs))
+        return self.policy_output(hidden), self.value_output(hidden)
+
+    def example(self) -> list[Tensor]:
+        return [torch.zeros(1, *self.spaces.frame, dtype=torch.uint8)]
 
     def value(self, pixels: Tensor) -> Tensor:
-        return self.value_output(self.hidden(self.cnn(pixels)))
+        return self(pixels)[1]
 
     def act(self, pixels: Tensor) -> dict[str, Tensor]:
         """Samples actions, and gives what the losses need of this moment."""
-        hidden = self.hidden(self.cnn(pixels))
-        logits, value = self.policy_output(hidden), self.value_output(hidden)
+        logits, value = self(pixels)
         choice = torch.distributions.Categorical(logits=logits, validate_args=False)
         action = choice.sample()
         return {"action": action, "action_log_prob": choice.log_prob(action), "logits": logits, "state_value": value}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import ProbabilisticActor
 
+from fmal_torchrl.core.checks import choice
 from fmal_torchrl.core.files import read_tensors, write_tensors
 from fmal_torchrl.core.modules import device_of, evaluating
 from fmal_torchrl.core.seeding import private_random_stream
@@ -20,7 +21,7 @@ from fmal_torchrl.core.spaces import Spaces
 from fmal_torchrl.core.user_code import address_for, giving, identity, is_address
 from fmal_torchrl.models.agent import Agent, Cnn
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT_1 = {"frame": [3, 64, 64], "actions": 15, "whole": True}
 _PROBES = 32
 
@@ -35,10 +36,12 @@ def boundary_file(out: Path, tasks_trained: int) -> Path:
     return out / f"delivered/{tasks_trained}.safetensors"
 
 
-def delivered_file(out: Path, task: str) -> Path:
-    """The task's own final policy if the run delivered one for it, and otherwise ``out``."""
-    own = out / f"policies/{task}.safetensors"
-    return own if own.exists() else out
+def delivered_file(out: Path, task: str | None) -> Path:
+    """The task's own final policy if the run delivered one for each task, and otherwise ``out``."""
+    own = {file.stem.lower(): file for file in sorted(out.glob("policies/*.safetensors"))}
+    if own and task is None:
+        raise ValueError(f"The run in {out} delivered one policy per task. Pass task= one of: {', '.join(own)}.")
+    return own[choice("task", task, own)] if own else out
 
 
 def behaviour(policy: TensorDictModuleBase, spaces: Spaces) -> Tensor:
@@ -58,6 +61,7 @@ def save_policy(policy: Agent | TensorDictModuleBase, agent: Agent, path: Path) 
     details: dict[str, Any] = {"network": identity(agent.network), **vars(agent.spaces), "whole": False}
     try:
         layers = _by_name(policy)
+        twin.resize(len(getattr(layers, "earlier", ())))
         # As attributes, pruned and parametrised weights are the values in effect.
         weights = {name: attrgetter(name)(layers) for name in twin.state_dict() if name.partition(".")[0] in layers}
         twin.load_state_dict(twin.value_output.state_dict(prefix="value_output.") | weights)
@@ -66,7 +70,7 @@ def save_policy(policy: Agent | TensorDictModuleBase, agent: Agent, path: Path) 
     else:
         if is_address(agent.network):
             details["logits"] = behaviour(twin.actor(), agent.spaces)[:, :-1].tolist()
-        twin.cnn.precision = twin.hidden.precision = agent.cnn.precision
+        twin.compute_in(agent.cnn.precision)
         twin.cnn.on_onednn = agent.cnn.on_onednn
         replayed = behaviour(twin.to(device_of(agent)).actor(), agent.spaces)
         details["whole"] = replayed.shape == played.shape and replayed.allclose(played, 1e-4, 1e-6, equal_nan=True)
@@ -112,7 +116,7 @@ def load_agent(
         saved = torch.tensor(details["logits"])
         if not behaviour(agent.actor(), spaces)[:, :-1].allclose(saved, atol=1e-3 * saved.abs().max().item()):
             raise ValueError(f"network={network} takes the weights in {path}, but computes other logits with them.")
-    agent.cnn.precision = agent.hidden.precision = precision
+    agent.compute_in(precision)
     return agent
 
 
@@ -120,6 +124,7 @@ def load_policy(
     path: str | os.PathLike[str],
     device: torch.device | str = "cpu",
     *,
+    task: str | None = None,
     network: str | Callable[..., nn.Module] | None = None,
     weights_only: bool = False,
 ) -> ProbabilisticActor:
@@ -130,25 +135,26 @@ def load_policy(
     Args:
         path: the folder or the file.
         device: where the actor is put.
+        task: for a method that is told the task, its name in the results. Other runs play all tasks with one policy.
         network: for a run on a CNN of your own, that ``file.py:name`` or the callable itself.
         weights_only: open a policy in which the method changed more than weights, without those changes.
     """
     given: dict[str, Any] = {}
     address = address_for(network, given) if callable(network) else network
+    file = delivered_file(Path(path).expanduser(), task)
     with giving(given):
-        return load_agent(Path(path).expanduser(), network=address, weights_only=weights_only).actor().to(device).eval()
+        return load_agent(file, network=address, weights_only=weights_only).actor().to(device).eval()
 
 
 def _read_policy(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    if (path / "policies").is_dir():
-        files = ", ".join(str(file) for file in sorted((path / "policies").glob("*.safetensors")))
-        raise ValueError(f"The run in {path} delivered one policy per task. Name one of: {files}.")
     tensors, details = read_tensors(path, "policy", FORMAT_VERSION)
     return tensors, _FORMAT_1 | details
 
 
 def _by_name(policy: nn.Module) -> nn.ModuleDict:
     """The layers under the names that an agent gives them, however TorchRL nests its modules."""
+    if whole := next((part for part in policy.modules() if isinstance(part, Agent)), None):
+        return nn.ModuleDict(dict(whole.named_children()))
     inside = {part for cnn in policy.modules() if isinstance(cnn, Cnn) for layer in cnn for part in layer.modules()}
     layers = [part for part in policy.modules() if isinstance(part, Cnn | nn.Linear) and part not in inside]
     return nn.ModuleDict(dict(zip(("cnn", "hidden", "policy_output", "value_output"), layers, strict=False)))

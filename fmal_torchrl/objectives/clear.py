@@ -17,8 +17,6 @@ from fmal_torchrl.objectives.attention import action_indices, at_least_float32
 from fmal_torchrl.objectives.distillation import policy_divergence
 from fmal_torchrl.objectives.masks import masked_like
 
-DEFAULT_POLICY_CLONING = 0.1
-
 
 class CLEARLoss(LossModule):
     """V-trace actor-critic learning on unrolls ``[B, T + 1]``, plus cloning of their stored logits and values.
@@ -59,7 +57,7 @@ class CLEARLoss(LossModule):
         gamma: float = 0.99,
         value_coeff: float = 0.5,
         entropy_coeff: float = 0.01,
-        policy_cloning: float = DEFAULT_POLICY_CLONING,
+        policy_cloning: float = 0.1,
         value_cloning: float = 0.005,
     ) -> None:
         super().__init__()

@@ -14,6 +14,8 @@ from fmal_torchrl.objectives.attention import at_least_float32
 from fmal_torchrl.objectives.masks import masked_like
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
+DEFAULT_ALPHA = 0.1
+
 
 class LogitMatchingLoss(StoredStateLoss):
     """The mean squared error between an actor's logits and stored ones: Eq. 8, and DER's term.
@@ -40,7 +42,7 @@ class LogitMatchingLoss(StoredStateLoss):
     out_keys = ["loss_logits"]  # noqa: RUF012
 
     def __init__(
-        self, actor_network: TensorDictModuleBase, *, alpha: float = 1.0, reduction: str | None = "mean"
+        self, actor_network: TensorDictModuleBase, *, alpha: float = DEFAULT_ALPHA, reduction: str | None = "mean"
     ) -> None:
         super().__init__(actor_network, alpha, reduction)
 

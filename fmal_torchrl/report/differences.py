@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fmal_torchrl.methods.names import short_name
-from fmal_torchrl.report.selection import Row
+from fmal_torchrl.report.selection import TOLD, Row
 from fmal_torchrl.report.tables import Cell, Estimate, Table
 from fmal_torchrl.results.metrics import paired_interval
 
@@ -17,7 +17,8 @@ def find_pairs(rows: Sequence[Row], asked: Sequence[Sequence[str]]) -> list[Pair
 
     def index(label: str) -> int:
         for spelling in (label, short_name(label)):
-            if found := [at for at, row in enumerate(rows) if row.label.lower() == spelling.strip().lower()]:
+            typed = spelling.strip().lower()
+            if found := [at for at, row in enumerate(rows) if row.label.lower() in (typed, typed + TOLD)]:
                 return found[0]
         raise ValueError(f"--compare takes rows of the report, not {label!r}: {'; '.join(row.label for row in rows)}.")
 

@@ -9,7 +9,7 @@ from scipy import stats
 from fmal_torchrl.report.selection import Row, Trial
 from fmal_torchrl.results import metrics
 from fmal_torchrl.results.metrics import Array
-from fmal_torchrl.results.results import Evaluation
+from fmal_torchrl.results.results import Evaluation, Results
 
 # Each metric's title and meaning.
 METRICS = {
@@ -25,9 +25,14 @@ METRICS = {
     ),
     "backward_transfer": ("Backward transfer", "On that scale, the change in an old task since its training."),
     "forward_transfer": ("Forward transfer", "On that scale, the gain on a task before its first training."),
+    "learning_transfer": (
+        "Continual World transfer",
+        "On that scale, the gain over specialists while a task is learned, as a share of what they fall short of 1.",
+    ),
     "cora_forgetting": (
         "CORA forgetting",
-        "What one more task takes from the delivered policy on an earlier one, in tenths of its largest return.",
+        "What one more task takes from the delivered policy on an earlier one, in tenths of its largest return in "
+        "any of the method's seeds.",
     ),
     "cora_transfer": (
         "CORA zero-shot transfer",
@@ -61,19 +66,24 @@ def specialist_gain(rows: Sequence[Row], levels: str) -> tuple[Array, Array]:
     return gains.mean(0), np.maximum(of_episodes, of_seeds)
 
 
-def score(trial: Trial, levels: str, gain: tuple[Array, Array]) -> dict[str, Any]:
-    """Every entry of ``METRICS``."""
+def score(row: Row, rows: Sequence[Row], levels: str) -> list[dict[str, Any]]:
+    """For each seed of ``row``, every entry of ``METRICS``. The specialists are among ``rows``."""
+    gain, largest, reference = specialist_gain(rows, levels), _largest(row, levels), reference_row(rows)
+    areas = np.mean([_areas(trial.results, levels) for trial in reference.trials], 0) if reference else gain[0]
+    return [_score(trial, levels, gain, largest, areas) for trial in row.trials]
+
+
+def _score(trial: Trial, levels: str, gain: tuple[Array, Array], largest: Array, areas: Array) -> dict[str, Any]:
     results = trial.results
     sequence = [results.tasks.index(name) for name in results.sequence]
     (untrained, final), _ = _measured([results.evaluations[0], trial.final], levels)
     returns, _ = _measured(results.of_kind("after_task"), levels)
     delivered = _measured(trial.policies, levels)[0] if trial.policies else np.full_like(returns, np.nan)
-    forgetting, _ = metrics.cora_metrics(delivered, untrained, sequence, *_peaks(trial, trial.policies, levels))
-    _, transfer = metrics.cora_metrics(returns, untrained, sequence, *_peaks(trial, [], levels))
+    forgetting, _ = metrics.cora_metrics(delivered, untrained, sequence, largest)
+    _, transfer = metrics.cora_metrics(returns, untrained, sequence, largest)
     shares = metrics.specialist_scores(final, untrained, *gain)
-    low, high = np.array([task.score_range or (np.nan, np.nan) for task in results.definitions]).T
     scaled_returns, scaled_untrained, scaled_final = (
-        (each - low) / (high - low) for each in (returns, untrained, final)
+        _normalised(each, results) for each in (returns, untrained, final)
     )
     return {
         "specialist_score": shares.mean(),
@@ -82,6 +92,7 @@ def score(trial: Trial, levels: str, gain: tuple[Array, Array]) -> dict[str, Any
         "performance": scaled_final.mean(),
         "backward_transfer": metrics.backward_transfer(scaled_returns, scaled_final, sequence),
         "forward_transfer": metrics.forward_transfer(scaled_returns, scaled_untrained, sequence),
+        "learning_transfer": metrics.learning_transfer(_areas(results, levels), areas),
         "cora_forgetting": forgetting,
         "cora_transfer": transfer,
         "megabytes": trial.memory_bytes / 1e6,
@@ -89,11 +100,26 @@ def score(trial: Trial, levels: str, gain: tuple[Array, Array]) -> dict[str, Any
     }
 
 
-def _peaks(trial: Trial, others: Sequence[Evaluation], levels: str) -> tuple[Array, Array]:
-    """Per task, the largest absolute return of the learner and in ``others``, and its standard error."""
-    means, errors = _measured([*trial.results.evaluations[:-1], *others], levels)
-    peak = np.nan_to_num(np.abs(means), nan=-1).argmax(0), np.arange(means.shape[1])
-    return np.abs(means[peak]), errors[peak]
+def _largest(row: Row, levels: str) -> Array:
+    """Per task, the largest absolute return of any seed's learner or delivered policy."""
+    seen = [each for trial in row.trials for each in (*trial.results.evaluations[:-1], *trial.policies)]
+    return np.nan_to_num(np.abs(_measured(seen, levels)[0])).max(0)
+
+
+def _areas(results: Results, levels: str) -> Array:
+    """Per task, the learner's mean normalised return within and after its first training. NaN if only after."""
+    areas = np.full(len(results.tasks), np.nan)
+    for index, name in enumerate(results.tasks):
+        start = results.sequence.index(name) * results.steps_per_task
+        during = [each for each in results.evaluations[:-1] if 0 < each.step - start <= results.steps_per_task]
+        if len(during) > 1:
+            areas[index] = _normalised(_measured(during, levels)[0], results)[:, index].mean()
+    return areas
+
+
+def _normalised(returns: Array, results: Results) -> Array:
+    low, high = np.array([task.score_range or (np.nan, np.nan) for task in results.definitions]).T
+    return (returns - low) / (high - low)
 
 
 def _measured(evaluations: Sequence[Evaluation], levels: str) -> tuple[Array, Array]:

@@ -12,8 +12,11 @@ from fmal_torchrl.core.options import flatten, from_dict, is_among
 from fmal_torchrl.core.user_code import identity
 from fmal_torchrl.envs.tasks import Task
 from fmal_torchrl.methods.names import METHODS, is_built_in, short_name, without_folders
+from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.results.results import Evaluation, Results
 from fmal_torchrl.tracking.store import Store
+
+TOLD = " [told the task]"
 
 
 @dataclass
@@ -172,10 +175,16 @@ def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) 
     trial, *others = (next(iter(each.values())) for each in (seeds, *variants))
     namesakes = {other.method for other in others if short_name(other.method) == short_name(trial.method)}
     name = short_name(trial.method) if len(namesakes) == 1 else trial.method
+
+    def differs(key: str, value: Any) -> bool:
+        return any(
+            other.settings.get(key, None if other.method == trial.method else value) != value for other in others
+        )
+
     differing = [
         f"{key}={str(value).lower() if isinstance(value, bool) else value}"
         for key, value in trial.settings.items()
-        if any(other.settings.get(key, None if other.method == trial.method else value) != value for other in others)
-        and (key, value) != ("fresh_outputs", True)
+        if key in outdated(trial.settings) or (differs(key, value) and (key, value) != ("fresh_outputs", True))
     ]
-    return f"{name} ({', '.join(differing)})" if differing else name
+    told = TOLD if trial.results.told_task and trial.method != "specialists" else ""
+    return (f"{name} ({', '.join(differing)})" if differing else name) + told

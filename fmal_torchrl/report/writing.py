@@ -11,10 +11,11 @@ from PIL import Image
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.core.files import replacing
 from fmal_torchrl.core.options import flatten, from_dict
+from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.report.differences import differences_table, find_pairs
 from fmal_torchrl.report.figures import save_curves, save_scores
 from fmal_torchrl.report.scores import METRICS, reference_row, score, specialist_gain
-from fmal_torchrl.report.selection import Row, protocol_of
+from fmal_torchrl.report.selection import TOLD, Row, protocol_of
 from fmal_torchrl.report.tables import Cell, Table
 from fmal_torchrl.results.metrics import interquartile_mean, specialist_scores
 from fmal_torchrl.results.results import LEVEL_NAMES
@@ -38,8 +39,7 @@ def write_report(
     ]
     for levels in LEVEL_NAMES if results.has_levels else ["train"]:
         suffix, where = "_unseen" * (levels == "unseen"), f" on {LEVEL_NAMES[levels]}" * results.has_levels
-        gain = specialist_gain(rows, levels)
-        scores = [[score(trial, levels, gain) for trial in row.trials] for row in rows]
+        scores = [score(row, rows, levels) for row in rows]
         columns = {title: [[each[key] for each in row] for row in scores] for key, (title, _) in METRICS.items()}
         returns = {
             task: [
@@ -96,6 +96,10 @@ def _notes(rows: Sequence[Row]) -> list[str]:
         tasks, (gain, error) = trials[0].results.tasks, specialist_gain(rows, "train")
         if unclear := np.array(tasks)[np.isnan(specialist_scores(gain, 0 * gain, gain, error))].tolist():
             notes.append(f"Specialist scores are undefined: specialists gained nothing clear on {', '.join(unclear)}.")
+    if told := [row.label.removesuffix(TOLD) for row in rows if row.trials[0].results.told_task]:
+        notes.append(f"These are told which task they are playing, and the others are not: {', '.join(told)}.")
+    if old := [row.label for row in rows if outdated(row.trials[0].settings)]:
+        notes.append(f"These ran wholly or partly under an earlier definition of their method: {', '.join(old)}.")
     if over := [row.label for row in rows if any(trial.results.over_budget for trial in row.trials)]:
         notes.append(f"These kept more than their memory.budget: {', '.join(over)}.")
     if cut := [row.label for row in rows if any(trial.results.cut_episodes for trial in row.trials)]:

@@ -39,14 +39,20 @@ def forward_transfer(returns: Array, untrained: Array, sequence: Sequence[int]) 
     return _mean([returns[sequence.index(task) - 1, task] - untrained[task] for task in tasks])
 
 
-def cora_metrics(
-    returns: Array, untrained: Array, sequence: Sequence[int], largest: Array, largest_error: Array
-) -> tuple[float, float]:
+def learning_transfer(area: Array, reference: Array) -> float:
+    """Continual World's forward transfer: the mean share of the area above the reference's curve that was gained.
+
+    Each holds, per task, the mean normalised score during its training.
+    """
+    return _mean((area - reference) / _clearly_positive(1 - reference, np.zeros(())))
+
+
+def cora_metrics(returns: Array, untrained: Array, sequence: Sequence[int], largest: Array) -> tuple[float, float]:
     """CORA's mean isolated forgetting and zero-shot transfer, up to the first training that revisits a task.
 
-    ``largest`` is the largest absolute return seen on each task.
+    ``largest`` is the largest absolute return seen on each task, in any seed of the method.
     """
-    gains = 10 * np.diff(np.vstack([untrained, returns]), axis=0) / _clearly_positive(largest, largest_error)
+    gains = 10 * np.diff(np.vstack([untrained, returns]), axis=0) / _clearly_positive(largest, np.zeros(()))
     count = next((stage for stage, task in enumerate(sequence) if task in sequence[:stage]), len(sequence))
     forgetting = [-gains[stage, task] for stage in range(count) for task in sequence[:stage]]
     transfer = [gains[stage, task] for stage in range(count) for task in sequence[stage + 1 : count]]

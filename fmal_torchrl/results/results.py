@@ -12,11 +12,12 @@ from fmal_torchrl.core.files import DamagedFileError, read_json, write_json
 from fmal_torchrl.core.spaces import Spaces
 from fmal_torchrl.envs.procgen.engines import SPACES
 from fmal_torchrl.envs.tasks import Task, stored_task
+from fmal_torchrl.methods.redefined import marks, outdated
 
 if TYPE_CHECKING:
     import pandas
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LEVEL_NAMES = {"train": "training levels", "unseen": "unseen levels"}
 type Setup = dict[str, Any]
 
@@ -74,6 +75,7 @@ class Results:
     spaces: Spaces = SPACES
     cut_episodes: dict[str, int] = field(default_factory=dict)
     over_budget: int = 0
+    told_task: bool = False
     out = Path()  # The folder that they were loaded from.
 
     def of_kind(self, kind: str) -> list[Evaluation]:
@@ -127,11 +129,17 @@ class Results:
     def from_dict(cls, document: Mapping[str, Any]) -> Results:
         since_format_2 = {"deliveries": [], "spaces": asdict(SPACES), "cut_episodes": {}, "over_budget": 0}
         document = {"setups": [{"from_step": 0} | document["setup"]], **since_format_2, **document}
+        document.setdefault("told_task", document["method"] == "specialists")
         results = cls(**{spec.name: document[spec.name] for spec in fields(cls)})
         results.definitions = [stored_task(task) for task in document["definitions"]]
         results.evaluations = [Evaluation(**evaluation) for evaluation in document["evaluations"]]
         results.deliveries = [Evaluation(**evaluation) for evaluation in document["deliveries"]]
         results.spaces = Spaces(tuple(document["spaces"]["frame"]), document["spaces"]["actions"])
+        for described in filter(None, (vars(results), results.unadapted)):
+            unmarked = marks(described["method"], {}).items()
+            described["settings"] = described["settings"] | {
+                k: v for k, v in unmarked if k not in described["settings"]
+            }
         return results
 
 
@@ -139,7 +147,8 @@ def frame_of(runs: Sequence[Results], options: Sequence[str]) -> pandas.DataFram
     import pandas  # It is slow to load, and no command needs it.
 
     def rows(run: Results) -> Iterator[dict[str, Any]]:
-        about = {"run": str(run.out), "method": run.method, "seed": run.config["seed"]}
+        method = " ".join([run.method, *(f"({key}={mark})" for key, mark in outdated(run.settings).items())])
+        about = {"run": str(run.out), "method": method, "seed": run.config["seed"]}
         about |= {key: _option(run.config, key) for key in options}
         for each in sorted([*run.evaluations[:-1], *run.deliveries, run.evaluations[-1]], key=lambda each: each.step):
             when = {"kind": each.kind, "step": each.step, "tasks_trained": each.step // run.steps_per_task}

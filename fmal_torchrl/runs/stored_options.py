@@ -15,7 +15,7 @@ from fmal_torchrl.runs.extension import obstacles_to_continuing
 from fmal_torchrl.runs.folder import differences, stored_config
 from fmal_torchrl.training.checkpoints import Checkpoints
 
-_IDENTITY = ("method", "seed", "tasks")  # These pick a run from a folder of runs, so none of those decides them.
+_IDENTITY = ("seed", "tasks")  # With the method, these pick a run from a folder of runs, and so are not inherited.
 
 
 def resolve_options(given: Mapping[str, str]) -> RunConfig:
@@ -63,6 +63,7 @@ def _continuing_one_of(given: Mapping[str, str], folder: Path) -> RunConfig:
         raise ValueError(f"continue_from={folder} is neither a run nor a folder of runs.")
     typed = build_config(given)
     identity = {key: getattr(typed, key) for key in _IDENTITY}
+    given = {"method": typed.method, **given}
     fitting, obstacles = [], {}
     for source in sources:
         try:

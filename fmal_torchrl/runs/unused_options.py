@@ -6,7 +6,20 @@ from typing import Any
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.methods.names import find_parts, is_built_in
 
-_OF_LATER_TASKS = ("fam", "fm", "distill", "der", "ewc.alpha", "memory.batch_size")
+_OF_LATER_TASKS = (
+    "fam",
+    "fm",
+    "distill",
+    "gem",
+    "agem",
+    "l2",
+    "lwf",
+    "progressive",
+    "ewc.alpha",
+    "si.alpha",
+    "mas.alpha",
+    "memory.batch_size",
+)
 # What these decided so far is delivered again.
 OF_DELIVERY = ("adapt", *(f"consolidate.{key}" for key in ("states", "steps", "batch_size", "lr", "weight_decay")))
 
@@ -31,7 +44,9 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
         (built_in and remembered < 2, ("ewc.decay",)),
         (built_in and has_kept_nothing(state, stored) and has_kept_nothing(state, given), ("method", *METHOD_SECTIONS)),
     ]
-    return {key for holds, keys in rules if holds for key in keys}
+    parts = find_parts(stored.method).values() if built_in and step else ()
+    in_use = {key for kind in parts if not kind.plain_first_task for key in kind.reads}
+    return {key for holds, keys in rules if holds for key in keys} - in_use
 
 
 def has_kept_nothing(state: Mapping[str, Any], config: RunConfig) -> bool:

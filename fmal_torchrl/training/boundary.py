@@ -33,7 +33,7 @@ class Boundary:
 
     def keep_learner(self) -> None:
         if (state := self._state).step == self.step and state.remembered <= self._stage:
-            save_policy(state.agent, state.agent, stage_file(state.out, self._stage + 1))
+            save_policy(state.method.evaluated(), state.agent, stage_file(state.out, self._stage + 1))
 
     def remember_and_deliver(self) -> None:
         """These are one step with the evaluation, since no file holds all that a delivered policy may do."""
@@ -60,22 +60,22 @@ class Boundary:
             with state.doing("adaptation", "adapting"):
                 seed_all(derive_seed(seed, "conclude"))
                 conclude = partial(state.method.conclude, task=name, make_env=partial(make_env, ("conclude",)))
-                concluded = _leaving_unchanged(state.agent, conclude, copy_of(state.agent).actor())
+                concluded = _leaving_unchanged(state.agent, conclude, copy_of(state.method.evaluated()).actor())
         with state.doing("recording", f"recording {name}"):
-            before = _imprint(state.agent)
+            before = _imprint(state.method.evaluated())
             seed_all(derive_seed(seed, "remember", self._stage))
             state.method.remember(name, partial(make_env, ("record", self._stage)))
-            state.altered = not _imprint(state.agent).equal(before)
+            state.altered = not _imprint(state.method.evaluated()).equal(before)
         state.remembered += 1
         return concluded
 
     def _deliver(self, concluded: Actor | None, evaluation: Evaluation) -> None:
-        state, plain = self._state, copy_of(self._state.agent)
+        state, plain = self._state, copy_of(self._state.method.evaluated())
         with state.doing("adaptation", "adapting"):
             seed_all(derive_seed(self._run.config.seed, "deliver"))
             given = plain.actor() if concluded is None else concluded
             policy = _leaving_unchanged(state.agent, state.method.deliver, given).eval()
-        is_plain = concluded is None and policy is given and _imprint(plain).equal(_imprint(state.agent))
+        is_plain = concluded is None and policy is given and _imprint(plain).equal(_imprint(state.method.evaluated()))
         state.adapted = state.altered or not is_plain
         save_policy(policy, state.agent, self._file)
         self._evaluate(evaluation, None if not state.adapted and is_built_in(self._run.config.method) else policy)
@@ -90,7 +90,7 @@ class Boundary:
         if len(self._trained) == len(self._results.sequence) and not self._file.exists():
             copy_file(state.out / "policy.safetensors", self._file)  # Up to format 2, only this one was delivered.
         if found := self._file.exists() and is_whole(self._file):
-            agent = copy_of(state.agent)
+            agent = copy_of(state.method.evaluated())
             agent.load_state_dict(agent.state_dict() | read_weights(self._file))
             self._evaluate(evaluation, agent.actor())
         return found

@@ -42,7 +42,7 @@ class Evaluator:
 
         @cache
         def actor(source: int) -> TensorDictModuleBase:
-            return (state.agent if in_hand and source == len(begun) else state.agent_after(source)).actor()
+            return (state.method.evaluated() if in_hand and source == len(begun) else state.agent_after(source)).actor()
 
         missing = self.missing(evaluation, results.tasks)
         for entry in missing:

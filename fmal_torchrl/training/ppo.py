@@ -17,7 +17,7 @@ from fmal_torchrl.models.agent import Agent
 
 type Context = Callable[[], AbstractContextManager[None]]
 
-_READ = ("pixels", "action", "action_log_prob", "state_value", "advantage", "value_target")
+_READ = ("pixels", "action", "action_log_prob", "logits", "state_value", "advantage", "value_target")
 # These do not average over chunks.
 _UNREPORTED = ("ESS", "max_ratio", "mean_ratio")
 
@@ -77,7 +77,7 @@ def optimise(
 ) -> dict[str, Tensor]:
     """Each term at each optimiser step. It reads no value, so a GPU never has to be waited for."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    rollout = rollout.select(*_READ).reshape(-1)
+    rollout = rollout.select(*_READ, strict=False).reshape(-1)
     history = defaultdict(list)
     for _ in range(config.epochs):
         for rows in torch.randperm(len(rollout), device=parameters[0].device).tensor_split(config.minibatches):

@@ -70,9 +70,10 @@ def _train(run: Experiment, stage: int) -> None:
 def _inherit_network(run: Experiment, stage: int) -> None:
     state, results = run.state, run.state.results
     name = results.sequence[stage]
-    if (source := state.method.network_for(name, results.sequence[:stage])) != stage:
+    source = stage if state.method.recalls else state.method.network_for(name, results.sequence[:stage])
+    if source != stage:
         state.agent.load_state_dict(read_weights(stage_file(state.out, source)))
     last_played = results.sequence[source - 1] if source else name
     old, new = (without_arguments(results.task(each).game) for each in (last_played, name))
-    if run.config.fresh_outputs and old != new:
+    if run.config.fresh_outputs and old != new and not state.method.starts_fresh:
         state.agent.reset_outputs()

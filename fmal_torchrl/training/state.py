@@ -45,12 +45,13 @@ class RunState:
         self.agent.load_state_dict(state["agent"])
         set_flags(self.agent, state.get("flags") or flags_of(self.agent))
         if method:
-            self.method.load_state_dict(state["method"])
+            self.method.load_state_dict(state["method"], state["step"])
         _take_history(self.results, Results.from_dict(state["results"]))
         vars(self).update({name: state[name] for name in _PROGRESS if state.get(name) is not None})
 
     def save(self, *, now: bool) -> None:
-        if not torch.stack([parameter.isfinite().all() for parameter in self.agent.parameters()]).all():
+        parameters = {*self.agent.parameters(), *self.method.evaluated().parameters()}
+        if not torch.stack([parameter.isfinite().all() for parameter in parameters]).all():
             raise FloatingPointError("Training diverged: the weights are not finite.")
         with self.doing("checkpoints"):
             self.checkpoints.offer(self.state_dict(), now=now)
@@ -93,7 +94,9 @@ class RunState:
         self.results.seconds.pop("recording", None)
 
     def agent_after(self, tasks_trained: int) -> Agent:
-        """A copy of the agent, with the weights that it had then."""
+        """A copy of the network that was evaluated then."""
+        if recalled := self.method.recall(tasks_trained):
+            return recalled
         agent = copy_of(self.agent)
         agent.load_state_dict(read_weights(stage_file(self.out, tasks_trained)))
         return agent

@@ -64,7 +64,7 @@ def test_the_saved_policy_is_the_adapted_one(run):
     assert memory.sizes == {"starpilot": 396, "bossfight": 396}
     rows = memory[:]
     # The unadapted policy has just had its outputs redrawn, and is far from the first task's logits.
-    assert LogitMatchingLoss(policy)(rows[:396])["loss_logits"] < rows["logits"][:396].square().mean() / 10
+    assert LogitMatchingLoss(policy, alpha=1)(rows[:396])["loss_logits"] < rows["logits"][:396].square().mean() / 10
     assert policy(TensorDict(pixels=rows["pixels"][0]))["action"].shape == ()
 
 

@@ -40,7 +40,7 @@ def test_frames_that_also_reach_the_logits_past_the_cnn_are_kept():
 
     actor = make_actor(Shortcut(*convnet()))
     memory = filled_memory(actor, {"a": 8})
-    assert LogitMatchingLoss(adapt_policy(actor, memory, steps=50))(memory[:])["loss_logits"] < 1e-3
+    assert LogitMatchingLoss(adapt_policy(actor, memory, steps=50), alpha=1)(memory[:])["loss_logits"] < 1e-3
 
 
 def test_an_empty_memory_is_refused():

@@ -10,7 +10,7 @@ BRIEFLY = {"states": 16, "episodes": 2, "batch_size": 8}
 
 
 def divergence(policy, memory):
-    return DistillationLoss(policy)(memory[:])["loss_distill"]
+    return DistillationLoss(policy, alpha=1)(memory[:])["loss_distill"]
 
 
 @pytest.mark.parametrize("network", NETWORKS)

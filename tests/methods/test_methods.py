@@ -13,7 +13,13 @@ OWN = f"{Path(__file__).parents[2] / 'recipes/custom_method.py'}:AnchorCnn"
 STATE, STATE_WITH_FEATURES, UNROLL = 12_620, 12_620 + 2 * 2048, 21 * 12_365
 CNN = 4 * (16 * 49 + 32 * 145 + 32 * 289)
 ACTOR = CNN + 4 * (256 * 2049 + 15 * 257)
-# Each method's terms, its bytes under a budget of 1MB (10MB with EWC), and the method of its training alone.
+AGENT = ACTOR + 4 * 257
+ADAPTERS = 4 * (16 * 17 + 32 * 145 + 32 * 33 + 32 * 289 + 256 * 2049 + 256 * 257 + 15 * 257 + 15 * 16 + 257 + 2)
+ROOMY = dict.fromkeys(
+    ["ewc", "online_ewc", "fmal+ewc", "l2", "si", "mas", "lwf", "progressive"], ("memory.budget=10MB",)
+)
+ROOMY["pnc"] = "memory.budget=12MB", "steps_per_task=1024"
+# Each method's terms, its bytes under a budget of 1MB or a roomy one, and the method of its training alone.
 EXPECTED = {
     "fmal_plus": (set(), pytest.approx(78 * STATE, abs=2 * STATE), "finetune"),  # Teachers displace whole rows.
     "fam+fmal_plus": ({"fam"}, pytest.approx(78 * STATE, abs=2 * STATE), "fam+fmal_plus unadapted"),
@@ -24,10 +30,19 @@ EXPECTED = {
     "fm": ({"fm"}, 58 * STATE_WITH_FEATURES, None),
     "fm_lm": ({"fm"}, 58 * STATE_WITH_FEATURES, "fm"),
     "distill": ({"distill"}, 78 * STATE, None),
-    "der": ({"logits"}, 78 * STATE, None),
+    "der": ({"logits"}, 80 * (12_288 + 60), None),
     "clear": ({"vtrace", "policy_cloning", "value_cloning"}, 3 * UNROLL, None),
     "ewc": ({"ewc"}, 4 * ACTOR, None),
     "online_ewc": ({"ewc"}, 2 * ACTOR, None),
+    "gem": (set(), 78 * STATE, None),
+    "agem": (set(), 78 * STATE, None),
+    "l2": ({"l2"}, ACTOR + 4, None),
+    "si": ({"si"}, 4 * ACTOR, None),
+    "mas": ({"mas"}, 2 * ACTOR, None),
+    "lwf": ({"teacher"}, ACTOR, None),
+    "pnc": ({"distill", "ewc"}, 2 * AGENT + ADAPTERS + 2 * ACTOR, None),
+    "packnet": (set(), 16 * 48 + 32 * 144 + 32 * 288 + 256 * 2048 + 2 * 4 * 16 * 257, None),
+    "progressive": (set(), AGENT + ADAPTERS, None),
     "specialists": (set(), ACTOR, None),
     "fmal+ewc": ({"fam", "ewc"}, 4 * ACTOR + 102 * STATE, "fam+ewc"),
     "clear+lm": ({"vtrace", "policy_cloning", "value_cloning"}, UNROLL + 38 * STATE, "clear+lm unadapted"),
@@ -40,7 +55,7 @@ EXPECTED = {
 )
 def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, store):
     terms, kept, unadapted = EXPECTED[method]
-    results = train(tmp_path, f"method={method}", *["memory.budget=10MB"] * ("ewc" in method))
+    results = train(tmp_path, f"method={method}", *ROOMY.get(method, ()))
     metrics = store.get_run(results["mlflow_run_id"]).data.metrics
     first = store.get_metric_history(results["mlflow_run_id"], "delivered/starpilot")[0].value
     active = {
@@ -76,7 +91,7 @@ def test_a_specialist_is_untouched_by_other_tasks(tmp_path):
     untrained, first, second, final = finished.results.evaluations
     assert final.train == [first.train[0], second.train[1]]
     assert first.train[1] == untrained.train[1]
-    with pytest.raises(ValueError, match=r"one policy per task.*bossfight\.safetensors"):
+    with pytest.raises(ValueError, match=r"one policy per task.*bossfight"):
         load_policy(tmp_path / "a")
 
 

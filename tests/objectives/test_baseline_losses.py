@@ -1,6 +1,7 @@
 """Each term's value and gradient against a calculation that shares no code with it."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -20,7 +21,12 @@ from fmal_torchrl import (
     FisherMemory,
     FMALLoss,
     LogitMatchingLoss,
+    PathIntegral,
     TaskMemory,
+    TeacherLoss,
+    WeightMemory,
+    WeightPenaltyLoss,
+    output_sensitivity,
 )
 
 
@@ -62,7 +68,7 @@ def test_feature_matching(p):
         (LogitMatchingLoss, "loss_logits", lambda new, old: ((new - old) ** 2).sum(1) / ACTIONS),
     ],
 )
-def test_distillation_and_der(kind, key, error):
+def test_distillation_and_logit_matching(kind, key, error):
     actor = make_actor(network := FunctionalNet())
     rows = filled_memory(actor, {"a": 2, "b": 5})[:]
     perturb(network, 0.5)
@@ -87,7 +93,9 @@ def test_ewc(decay):
     assert loss()["loss_ewc"] == 0
     for task in ("a", "b"):
         memory.add_task(actor, states := random_states(9), task)
-        kept.append(fisher_and_weights(network, states))
+        fisher, weights = fisher_and_weights(network, states)
+        norm = 1 if decay is None else sum(each.square().sum() for each in fisher.values()) ** 0.5
+        kept.append(({name: each / norm for name, each in fisher.items()}, weights))
         perturb(network)
 
     def penalty(fisher, anchor):
@@ -98,6 +106,71 @@ def test_ewc(decay):
     assert memory.nbytes == (4 if decay is None else 2) * sum(parameter.nbytes for parameter in network.parameters())
     loss.current_task = "a"
     assert_same(loss()["loss_ewc"], penalty(*kept[1]) + (0 if decay is None else first), network)
+
+
+def squared_changes(network, importance, anchor):
+    return sum((importance[name] * (now - anchor[name]) ** 2).sum() for name, now in network.named_parameters())
+
+
+def test_l2_and_mas_sum_their_importances_and_keep_the_newest_weights():
+    actor, plain, sensitive, sums = make_actor(network := FunctionalNet()), WeightMemory(), WeightMemory(), Counter()
+    for _ in range(2):
+        states, weights = random_states(5), copy.deepcopy(network.state_dict())
+        plain.keep(actor, 1.0)
+        sensitive.keep(actor, output_sensitivity(actor, states))
+        norm = grad(lambda weights, pixels: functional_call(network, weights, pixels[None]).square().sum())
+        for name, each in vmap(norm, (None, 0))(weights, states["pixels"]).items():
+            sums[name] += each.abs().mean(0)
+        perturb(network)
+    for memory, importance in [(plain, dict.fromkeys(sums, 2)), (sensitive, sums)]:
+        loss = WeightPenaltyLoss(actor, memory, alpha=3, name="any")
+        assert_same(loss()["loss_any"], 3 * squared_changes(network, importance, weights), network)
+
+
+def test_si_follows_the_tasks_own_gradient_through_clipping_and_a_penalty():
+    actor, memory, sums = make_actor(network := FunctionalNet()), WeightMemory(), Counter()
+    path, penalty, named = (
+        PathIntegral(actor, 0.01),
+        WeightPenaltyLoss(actor, memory, alpha=50),
+        dict(network.named_parameters()),
+    )
+    for _ in range(2):
+        path.restart()
+        optimizer, start, gains = (
+            torch.optim.Adam(actor.parameters(), 0.01),
+            copy.deepcopy(network.state_dict()),
+            Counter(),
+        )
+        for _ in range(6):
+            states, before = random_states(4), copy.deepcopy(network.state_dict())
+            task_loss = torch.nn.functional.cross_entropy(network(states["pixels"]), states["action"])
+            own = torch.autograd.grad(task_loss, named, retain_graph=True, materialize_grads=True)
+            optimizer.zero_grad()
+            (task_loss + penalty()["loss_penalty"]).backward()
+            path.before_step(penalty)
+            torch.nn.utils.clip_grad_norm_(actor.parameters(), 0.1)
+            optimizer.step()
+            path.after_step()
+            for name, now in network.state_dict().items():
+                gains[name] -= own[name] * (now - before[name])
+        memory.keep(actor, path.importance())
+        weights = copy.deepcopy(network.state_dict())
+        for name, gain in gains.items():
+            sums[name] = (sums[name] + gain / ((weights[name] - start[name]) ** 2 + 0.01)).relu()
+    assert gains["hidden.weight"].min() < 0
+    perturb(network)
+    assert_same(penalty()["loss_penalty"], 50 * squared_changes(network, sums, weights), network, tolerance=1e-3)
+
+
+def test_lwf():
+    actor, states = make_actor(network := FunctionalNet()), random_states(6)
+    loss = TeacherLoss(actor, make_actor(old := copy.deepcopy(network)), alpha=0.3)
+    perturb(network, 0.5)
+    then, now = (Categorical(logits=each(states["pixels"])) for each in (old, network))
+    assert_same(loss(states.reshape(2, 3))["loss_teacher"], 0.3 * kl_divergence(then, now).mean(), network)
+    assert set(loss.parameters()) == set(network.parameters())
+    with pytest.raises(ValueError, match="deep copy"):
+        TeacherLoss(actor, actor)
 
 
 def test_clear():
@@ -148,7 +221,7 @@ def test_terms_stack_and_each_keeps_its_own_settings():
     )
     terms = copy.deepcopy(loss)(batch)
     assert set(terms.keys()) >= {"loss_objective", "loss_fam", "loss_ewc", "loss_distill"} <= set(loss.out_keys)
-    torch.testing.assert_close(terms["loss_distill"], 5 * DistillationLoss(actor)(second[:])["loss_distill"])
+    torch.testing.assert_close(terms["loss_distill"], DistillationLoss(actor, alpha=5)(second[:])["loss_distill"])
     loss.current_task = "old"
     assert [loss(batch)[name] for name in ("loss_fam", "loss_ewc", "loss_distill")] == [0, 0, 0]
     for name, message in [("loss_fam", "would replace"), ("penalty", "would be trained on")]:

@@ -45,7 +45,7 @@ def terms_and_gradients(loss, batch):
         {"kind": FeatureMatchingLoss},
         {"kind": LogitMatchingLoss},
     ],
-    ids=["fam", "functional-compressed", "fm", "der"],
+    ids=["fam", "functional-compressed", "fm", "logits"],
 )
 def test_it_is_one_graph_with_eagers_samples_and_gradients(options, batch):
     eager, backend = make_loss(**options), CompileCounterWithBackend("aot_eager")

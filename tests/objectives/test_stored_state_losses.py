@@ -57,8 +57,8 @@ def test_logit_matching_weighs_tasks_equally():
     actor = make_actor()
     batch = filled_memory(actor, {"a": 9, "b": 1})[:].clone()
     batch["logits"] += torch.where(batch["task"] == 0, 1.0, 3.0)[:, None]
-    assert LogitMatchingLoss(actor)(batch)["loss_logits"].item() == pytest.approx((1 + 9) / 2)
-    assert LogitMatchingLoss(actor)(batch.exclude("task"))["loss_logits"].item() == pytest.approx((9 + 9) / 10)
+    assert LogitMatchingLoss(actor, alpha=1)(batch)["loss_logits"].item() == pytest.approx((1 + 9) / 2)
+    assert LogitMatchingLoss(actor, alpha=1)(batch.exclude("task"))["loss_logits"].item() == pytest.approx((9 + 9) / 10)
 
 
 @pytest.mark.parametrize(("kind", "key"), LOSSES)
@@ -86,7 +86,7 @@ def test_logit_matching_ignores_actions_masked_with_minus_infinity():
     actor, states, memory = make_actor(network), random_states(4), TaskMemory()
     memory.add_task(actor, states.set("action", states["action"] % 3), "a")
     network[1][-1].bias.data += 2
-    value = LogitMatchingLoss(actor)(memory[:])["loss_logits"]
+    value = LogitMatchingLoss(actor, alpha=1)(memory[:])["loss_logits"]
     value.backward()
     assert value.item() == pytest.approx(3 * 2**2 / 4)
     assert all(parameter.grad.isfinite().all() for parameter in actor.parameters())

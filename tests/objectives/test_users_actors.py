@@ -41,7 +41,7 @@ from fmal_torchrl import (
     consolidate_policy,
     describe_layer,
 )
-from fmal_torchrl.memory.fisher_memory import diagonal_fisher
+from fmal_torchrl.memory.importance import diagonal_fisher
 
 
 def plain(wrap=lambda layer: layer):
@@ -203,8 +203,8 @@ def test_a_masked_actor_equals_one_that_has_only_the_legal_actions(form, stored_
         unrolls = states.clone().set("logits", rows["logits"]).reshape(3, 4)
         unrolls.update({"state_value": reward, "next": {"reward": reward, "done": reward > 0.8}})
         terms = [
-            DistillationLoss(actor)(rows)["loss_distill"],
-            LogitMatchingLoss(actor)(rows)["loss_logits"] * actions,
+            DistillationLoss(actor, alpha=1)(rows)["loss_distill"],
+            LogitMatchingLoss(actor, alpha=1)(rows)["loss_logits"] * actions,
             *CLEARLoss(actor, critic)(unrolls).values(),
         ]
         gradients = torch.autograd.grad(sum(terms), network.parameters())

@@ -166,3 +166,19 @@ def test_what_an_older_run_did_not_measure_is_undefined_and_a_passed_budget_is_n
     forgetting = {name: row["CORA forgetting"] for name, row in table(tmp_path / "report", "mean").items()}
     assert forgetting == {"finetune": "8.0", "lm": "undefined", "Big": "8.0"}
     assert "more than their memory.budget: Big." in capsys.readouterr().out
+
+
+def test_coras_scale_is_shared_by_a_methods_seeds_and_continual_worlds_area_needs_a_curve(tmp_path, out):
+    runs = {"a": ("finetune", 0, 14.8, 7), "b": ("finetune", 1, 27.1, 7), "c": ("specialists", 0, 14.8, 6)}
+    for name, (method, seed, peak, halfway) in runs.items():
+        write_run(tmp_path / name, method, seed, [[peak, 6], [2.5, 9]], [2.5, 9])
+        results = Results.load(tmp_path / name)
+        for place, (step, row) in enumerate([(50, [2.5, 5]), (150, [2.5, halfway])]):
+            results.evaluations.insert(1 + 2 * place, Evaluation(step, "periodic", 8, row, [9, 9], row, [9, 9]))
+        results.save(tmp_path / name / "results.json")
+    report.main([str(tmp_path), "--out", str(tmp_path / "report"), "--no-mlflow"])
+    means = table(tmp_path / "report", "mean")["finetune"]
+    assert float(means["CORA forgetting"]) == pytest.approx(10 * (12.3 + 24.6) / 2 / 27.1)
+    # The areas are 0.1 and 0.2 against 0.1 on the first task, and 0.6 against 0.5 on the second.
+    assert float(means["Continual World transfer"]) == pytest.approx((0.05 / 0.9 + 0.1 / 0.5) / 2)
+    assert table(out, "mean")["lm"]["Continual World transfer"] == "undefined"

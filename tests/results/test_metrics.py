@@ -21,9 +21,15 @@ def test_transfer():
 
 
 def test_cora():
-    forgetting, transfer = metrics.cora_metrics(RETURNS, UNTRAINED, [0, 1, 2], np.array([10, 8, 5]), np.zeros(3))
+    forgetting, transfer = metrics.cora_metrics(RETURNS, UNTRAINED, [0, 1, 2], np.array([10, 8, 5]))
     assert forgetting == pytest.approx(10 * (4 / 10 + 1 / 10 + 4 / 8) / 3)
     assert transfer == pytest.approx(10 * (1 / 8 + 1 / 5 + 2 / 5) / 3)
+
+
+def test_continual_worlds_transfer():
+    assert metrics.learning_transfer(np.array([0.6, 0.1]), np.array([0.2, 0.4])) == pytest.approx((0.5 - 0.5) / 2)
+    assert metrics.learning_transfer(np.array([0.6]), np.array([0.5])) == pytest.approx(0.2)
+    assert math.isnan(metrics.learning_transfer(np.array([0.6]), np.array([1.1])))
 
 
 def test_with_a_revisit():
@@ -31,7 +37,7 @@ def test_with_a_revisit():
     assert metrics.just_learned(returns, sequence).tolist() == [5, 8]
     assert metrics.backward_transfer(returns, FINAL[:2], sequence) == 5 - 8
     assert metrics.forward_transfer(returns, UNTRAINED[:2], sequence) == 3 - 2
-    assert metrics.cora_metrics(returns, UNTRAINED[:2], sequence, np.array([10, 8]), np.zeros(2)) == (4, 1.25)
+    assert metrics.cora_metrics(returns, UNTRAINED[:2], sequence, np.array([10, 8])) == (4, 1.25)
 
 
 def test_a_gain_near_zero_leaves_the_score_undefined():

@@ -1,0 +1,29 @@
+"""Methods whose definition has changed: how their runs are marked, and how a run from before goes on."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fmal_torchrl.memory.task_memory import TaskMemory
+
+# Today's definition of each. Up to release 0.5.0 they had the first, which checkpoints and results did not record.
+DEFINITIONS = {"der": "2", "online_ewc": "2"}
+
+
+def marks(method: str, definitions: Mapping[str, str]) -> dict[str, str]:
+    """The settings that say under which definitions a method ran: ``1+2`` for a run that began under the first."""
+    return {
+        f"{name}.definition": definitions.get(name, "1") for name in re.split("[+ ]", method) if name in DEFINITIONS
+    }
+
+
+def outdated(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Those of a run's marks that are not today's."""
+    current = {f"{name}.definition": mark for name, mark in DEFINITIONS.items()}
+    return {key: value for key, value in settings.items() if value != current.get(key, value)}
+
+
+def carry_over(memory: TaskMemory, der: Any, steps: int) -> None:
+    """The first DER kept each task's final states. They stand for all that the reservoir was offered so far."""
+    if len(memory):
+        der.reservoir.fill(memory[:].select("pixels", "logits"), offered=steps)
