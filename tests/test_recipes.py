@@ -1,11 +1,16 @@
+import copy
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torchrl.objectives import ClipPPOLoss
-from toys import ClockEnv, make_actor, make_critic
+from toys import ClockEnv, convnet, make_actor, make_critic, random_states
+
+import fmal_torchrl
+from fmal_torchrl import ProgressiveNetwork
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,3 +72,41 @@ def test_custom_env_learns_and_keeps_both_tasks():
     learned = [first[0], second[1]]
     assert min(learned) > -0.1  # Chance is -0.5. How far PPO gets in this time turns on the processor's rounding.
     assert adapted == pytest.approx(learned, abs=0.35)
+
+
+@pytest.mark.parametrize(
+    "code",
+    re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_loop.md").read_text(), re.DOTALL),
+    ids=lambda code: code[-24:],
+)
+def test_the_related_methods_in_a_loop_of_ones_own(code):
+    def train(loss, env, before=tuple, after=tuple, observe=len, terms=None):
+        rollout, optimizer = env.rollout(4, actor, break_when_any_done=False), torch.optim.Adam(loss.parameters(), 0.02)
+        rollout = rollout.detach().reshape(-1)
+        rollout["advantage"] = rollout["value_target"] = torch.randn(len(rollout), 1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            found = loss(rollout).update(terms(rollout) if terms else {})
+            sum(value for name, value in found.items() if name.startswith("loss")).backward()
+            before(), optimizer.step(), after()
+        observe(rollout)
+
+    def after_two_tasks(once, each):
+        nonlocal actor
+        torch.manual_seed(0)
+        pixels, grows = random_states(2)["pixels"], "add_column" in code
+        actor = make_actor(network := ProgressiveNetwork(convnet(), pixels) if grows else convnet())
+        names = {name: getattr(fmal_torchrl, name) for name in dir(fmal_torchrl)} | {"copy": copy, "train": train}
+        names |= {"actor": actor, "loss": ClipPPOLoss(actor, make_critic(), functional=not grows), "task": "a"}
+        names |= {"network": network, "build": convnet, "example_pixels": pixels, "make_actor": make_actor}
+        exec(once, names := names | {"output_layer": [*network.modules()][-1]})
+        for task, tasks_left in [("a", 1), ("b", 0)]:
+            names |= {"task": task, "tasks_left": tasks_left, "env": ClockEnv([5] * 64)}
+            exec(each, names)
+        return network(pixels)
+
+    actor = None
+    once, each = code.split("\n\n")
+    logits, bare = after_two_tasks(once, each), re.sub(r"(?m)^train\(.*", "train(loss, env)", each)
+    assert logits.isfinite().all()
+    assert not logits.equal(after_two_tasks(once, bare if "add_column" not in code else "train(loss, env)"))

@@ -19,6 +19,10 @@ def bytes_of(module: nn.Module) -> int:
     return sum(values.nbytes for values in module.state_dict().values() if isinstance(values, Tensor))
 
 
+def weight_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
 def flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([values.flatten() for values in tensors])
 

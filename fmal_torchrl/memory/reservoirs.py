@@ -119,6 +119,6 @@ class StateReservoir(UnrollReservoir):
         rows = torch.randperm(len(states), generator=self._generator)[torch.arange(count) % len(states)]
         self._steps[:count], self.offered = compress_frames(take_rows(states, rows), self.frame_bytes), offered
 
-    def sample(self, unrolls: int) -> TensorDictBase:
+    def sample(self, batch_size: int) -> TensorDictBase:
         """Draw that many steps, with replacement."""
-        return super().sample(unrolls).reshape(-1)
+        return super().sample(whole_number("batch_size", batch_size)).reshape(-1)

@@ -13,6 +13,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
+from fmal_torchrl.core.modules import weight_bytes
 from fmal_torchrl.core.options import flatten
 from fmal_torchrl.core.user_code import identity
 from fmal_torchrl.methods.attributes import Attributes
@@ -21,7 +22,7 @@ from fmal_torchrl.methods.budget import count_stores, divide_budget, replays
 from fmal_torchrl.methods.names import FINISHING, find_parts, name_of
 from fmal_torchrl.methods.own_options import deciding_settings, declared
 from fmal_torchrl.methods.parameters import new_parameters
-from fmal_torchrl.methods.redefined import DEFINITIONS, carry_over, marks
+from fmal_torchrl.methods.redefined import DEFINITIONS, carry_over, marks, renamed, trained_on
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.objectives.composed import ComposedLoss
 
@@ -87,6 +88,7 @@ class Combination:
     def observe(self, rollout: TensorDictBase) -> None:
         for part in self.parts.values():
             part.observe(rollout)
+        self._definitions = trained_on(self._definitions)
 
     def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
         for name, part in self.parts.items():
@@ -135,14 +137,10 @@ class Combination:
         # In a run with more tasks than the saved one, the fixed needs may leave fewer states.
         self.memory.load_state_dict(state_dict["memory"] | {"total": self.memory.total})
         for name, state in state_dict["parts"].items():
-            if name in ("ewc", "online_ewc") and "fisher" in state:  # Its name up to format 3.
-                state = {"anchors": state["fisher"]}
-            self.parts[identity(name)].load_state_dict(state)
-        if "definitions" not in state_dict and "der" in self.parts:
-            carry_over(self.memory, self.parts["der"], steps)
-            if not self.stores_states:
-                self.memory.empty()
-        self._definitions = state_dict.get("definitions", dict.fromkeys(self._definitions, "1+2"))
+            self.parts[identity(name)].load_state_dict(renamed(name, state))
+        self._definitions = state_dict.get("definitions", dict.fromkeys(self._definitions, "1"))
+        if "definitions" not in state_dict:
+            carry_over(self.parts, self.memory, steps)
 
     def describe(self, sequence: Sequence[str], *, adapted: bool = True, altered: bool = False) -> dict[str, Any]:
         """The name, deciding settings and bytes of this method, or of the one that its training alone amounts to.
@@ -161,7 +159,7 @@ class Combination:
             settings["consolidate.teacher_share"] = self.memory.teacher_share
         other_networks = 0 if self.recalls else len({self.network_for(task, sequence) for task in set(sequence)}) - 1
         kept = sum(self.parts[part].nbytes for part in kinds) + self.memory.nbytes * has_states
-        kept += other_networks * sum(parameter.nbytes for parameter in self._actor.parameters())
+        kept += other_networks * weight_bytes(self._actor)
         return {
             "method": name,
             "settings": settings,

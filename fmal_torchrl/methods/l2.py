@@ -2,7 +2,7 @@
 
 from tensordict.nn import TensorDictModuleBase
 
-from fmal_torchrl.core.modules import bytes_of
+from fmal_torchrl.core.modules import weight_bytes
 from fmal_torchrl.core.options import option
 from fmal_torchrl.methods.base import MakeEnv
 from fmal_torchrl.methods.penalty import WeightPenalty
@@ -16,7 +16,7 @@ class L2(WeightPenalty):
 
     @classmethod
     def fixed_bytes(cls, actor: TensorDictModuleBase, tasks: int) -> int:
-        return bytes_of(actor) + 4  # One number is the importance of all.
+        return weight_bytes(actor) + 4  # One number is the importance of all.
 
     def remember(self, task: str, make_env: MakeEnv) -> None:
         self.anchors.keep(self.run.actor, 1.0)

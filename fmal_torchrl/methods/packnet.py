@@ -1,6 +1,7 @@
 """PackNet."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tensordict import TensorDictBase
 
@@ -15,14 +16,16 @@ class Packing(Method):
 
     options = {
         "packnet.retrain_share": option(0.2, "Share of a task's steps that come after its pruning.", high=0.9),
-        "packnet.spare_tasks": option(1, "Tasks to leave weights for, so that the run can be extended."),
+        "packnet.room_for": option(
+            0, "Trainings to divide the weights among, if the run is to be extended.", high=MOST_TASKS
+        ),
     }
     reads = ("steps_per_task", "cycles")
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        if run.trainings > MOST_TASKS:
-            raise ValueError(f"packnet has room for {MOST_TASKS} trainings, and cycles x tasks is {run.trainings}.")
+        self.room = run.options["room_for"] or min(run.trainings, MOST_TASKS)
+        self._require_room()
         self.packing, self.rollouts = PackNet(run.agent, [run.agent.policy_output, run.agent.value_output]), 0
         run.require_budget(self.packing.bytes_after(run.trainings))
 
@@ -33,8 +36,6 @@ class Packing(Method):
         return self.packing.network_of(count - 1) if 0 < count <= len(self.packing) else None
 
     def begin_task(self, task: str) -> None:
-        if not self.packing.has_room:
-            raise ValueError(f"packnet has no free weights for {task}. Start again with more packnet.spare_tasks.")
         self.rollouts = 0
 
     def before_step(self) -> None:
@@ -46,7 +47,18 @@ class Packing(Method):
     def observe(self, rollout: TensorDictBase) -> None:
         self.rollouts += 1
         if self.rollouts == self.run.rollouts_in(1 - self.run.options["retrain_share"]):
-            self.packing.prune(self.run.trainings + self.run.options["spare_tasks"] - len(self.packing) - 1)
+            self.packing.prune(self.room - len(self.packing) - 1)
 
     def remember(self, task: str, make_env: MakeEnv) -> None:
         self.packing.freeze()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._require_room()
+
+    def _require_room(self) -> None:
+        if self.run.trainings > self.room:
+            raise ValueError(
+                f"packnet has room for {self.room} trainings, and cycles x tasks is {self.run.trainings}. A first "
+                f"run can leave room for up to {MOST_TASKS} with packnet.room_for."
+            )

@@ -5,7 +5,7 @@ from typing import ClassVar
 from tensordict.nn import TensorDictModuleBase
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.core.modules import bytes_of
+from fmal_torchrl.core.modules import weight_bytes
 from fmal_torchrl.memory.weight_memory import WeightMemory
 from fmal_torchrl.methods.base import Method, Run
 from fmal_torchrl.objectives.composed import AddedLoss
@@ -25,7 +25,7 @@ class WeightPenalty(Method):
 
     @classmethod
     def fixed_bytes(cls, actor: TensorDictModuleBase, tasks: int) -> int:
-        return cls.copies * bytes_of(actor)
+        return cls.copies * weight_bytes(actor)
 
     def penalty(self) -> WeightPenaltyLoss:
         return WeightPenaltyLoss(self.run.actor, self.anchors, alpha=self.run.options["alpha"], name=self.name)

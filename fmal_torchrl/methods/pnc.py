@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.objectives import LossModule
 
-from fmal_torchrl.core.modules import bytes_of, copy_of
+from fmal_torchrl.core.modules import bytes_of, copy_of, weight_bytes
 from fmal_torchrl.core.options import option
 from fmal_torchrl.memory.weight_memory import FisherMemory
 from fmal_torchrl.methods.base import MakeEnv, Method, Run
@@ -32,7 +32,7 @@ class ProgressAndCompress(Method):
         if run.config.rollouts_per_task < 2:
             raise ValueError("pnc needs a rollout for each of its two phases. Raise steps_per_task.")
         self.base, self.fisher, self.rollouts = copy_of(run.agent), FisherMemory(), 0
-        run.require_budget(bytes_of(self.base) + run.agent.bytes_with(1) + 2 * bytes_of(run.actor))
+        run.require_budget(bytes_of(self.base) + run.agent.bytes_with(1) + 2 * weight_bytes(run.actor))
 
     @staticmethod
     def defaults(others: Collection[str]) -> dict[str, float]:

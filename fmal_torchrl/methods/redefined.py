@@ -23,7 +23,22 @@ def outdated(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: value for key, value in settings.items() if value != current.get(key, value)}
 
 
-def carry_over(memory: TaskMemory, der: Any, steps: int) -> None:
+def trained_on(definitions: Mapping[str, str]) -> dict[str, str]:
+    """A run's definitions after a step under today's."""
+    return {
+        name: mark if mark.endswith(DEFINITIONS[name]) else f"{mark}+{DEFINITIONS[name]}"
+        for name, mark in definitions.items()
+    }
+
+
+def renamed(part: str, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Up to format 3, EWC's anchors had another name."""
+    return {"anchors": state["fisher"]} if part in ("ewc", "online_ewc") and "fisher" in state else state
+
+
+def carry_over(parts: Mapping[str, Any], memory: TaskMemory, steps: int) -> None:
     """The first DER kept each task's final states. They stand for all that the reservoir was offered so far."""
-    if len(memory):
-        der.reservoir.fill(memory[:].select("pixels", "logits"), offered=steps)
+    if "der" in parts and len(memory):
+        parts["der"].reservoir.fill(memory[:].select("pixels", "logits"), offered=steps)
+        if not any(part.stores_states for part in parts.values()):
+            memory.empty()

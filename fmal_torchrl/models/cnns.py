@@ -85,14 +85,15 @@ class Network:
     hidden_units: int = 256
     scheme: Callable[..., Tensor] = nn.init.orthogonal_
     gain: float = 2**0.5
+    chunk_size: int = 256  # The frames whose activations fit a CPU's cache.
 
 
 NETWORKS = {
     "impala": Network(impala, scheme=nn.init.xavier_uniform_, gain=1.0),  # As OpenAI's starts.
     "light": Network(light, scheme=nn.init.xavier_uniform_, gain=1.0),
-    "small": Network(small),
-    "nature": Network(nature, 512),
-    "minigrid": Network(minigrid, 128),
+    "small": Network(small, chunk_size=512),
+    "nature": Network(nature, 512, chunk_size=512),
+    "minigrid": Network(minigrid, 128, chunk_size=512),
 }
 
 

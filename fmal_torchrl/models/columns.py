@@ -99,7 +99,7 @@ class Columns(nn.Module):
         return torch.compiler.disable(self._joined)(*inputs) if len(self.earlier) else self.alone(*inputs)
 
     def add_column(self, fresh: Self | None = None, *, base: Self | None = None, scale: float = DEFAULT_SCALE) -> None:
-        """Freeze a copy of the newest column, and connect to it. The optimiser must then be made anew.
+        """Freeze a copy of the newest column, and connect to it. Then make the optimiser anew, and a functional loss.
 
         Args:
             fresh: a newly built network, whose weights the new column starts from. By default it keeps its own.
@@ -149,8 +149,10 @@ class Columns(nn.Module):
         self.earlier, self.adapters = nn.ModuleList(), nn.ModuleList()
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        inner = (key.removeprefix(prefix).split(".") for key in state_dict if key.startswith(f"{prefix}earlier."))
-        self.resize(len({path[1] for path in inner}))
+        paths = [key.removeprefix(prefix).split(".") for key in state_dict if key.startswith(prefix)]
+        own = (key for key in self.state_dict() if not key.startswith(("earlier.", "adapters.")))
+        if all(prefix + key in state_dict for key in own):  # A partial state says nothing of the columns.
+            self.resize(len({path[1] for path in paths if path[0] == "earlier"}))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

@@ -11,13 +11,15 @@ from fmal_torchrl.core.modules import copy_of
 
 MOST_TASKS = 255
 _FREE = 0
+_NORMS = nn.LayerNorm | nn.RMSNorm  # The others have only vectors.
 
 
 class PackNet[Network: nn.Module]:
     """PackNet (Mallya and Lazebnik, 2018). Tasks are numbered from zero, in the order of their training.
 
     For each task: train, :meth:`prune`, train a little more, and :meth:`freeze`. Put every step of the optimiser
-    between :meth:`before_step` and :meth:`after_step`. Biases and norms learn only in the first task.
+    between :meth:`before_step` and :meth:`after_step`. Biases and norms learn only in the first task,
+    and weights that are frozen from the start are never pruned.
 
     Args:
         network: the actor, or any module that holds it.
@@ -29,8 +31,11 @@ class PackNet[Network: nn.Module]:
         if not of_heads <= set(network.parameters()):
             raise ValueError("The heads must be layers of the network.")
         self._shared = {name: each for name, each in network.named_parameters() if each not in of_heads}
+        of_norms = {each for part in network.modules() if isinstance(part, _NORMS) for each in part.parameters()}
         self._owners = {
-            name: torch.zeros_like(each, dtype=torch.uint8) for name, each in self._shared.items() if each.ndim > 1
+            name: torch.zeros_like(each, dtype=torch.uint8)
+            for name, each in self._shared.items()
+            if each.ndim > 1 and each.requires_grad and each not in of_norms
         }
         self._own: list[dict[str, Tensor]] = []
         self._pruned = False
@@ -43,10 +48,6 @@ class PackNet[Network: nn.Module]:
     @property
     def nbytes(self) -> int:
         return self.bytes_after(len(self))
-
-    @property
-    def has_room(self) -> bool:
-        return any((owners == _FREE).any() for owners in self._owners.values())
 
     def bytes_after(self, tasks: int) -> int:
         """A byte for each weight's owner, and each task's heads and buffers."""

@@ -44,7 +44,7 @@ def learning_transfer(area: Array, reference: Array) -> float:
 
     Each holds, per task, the mean normalised score during its training.
     """
-    return _mean((area - reference) / _clearly_positive(1 - reference, np.zeros(())))
+    return _mean((area - reference) / _clearly_positive(1 - reference))
 
 
 def cora_metrics(returns: Array, untrained: Array, sequence: Sequence[int], largest: Array) -> tuple[float, float]:
@@ -52,7 +52,7 @@ def cora_metrics(returns: Array, untrained: Array, sequence: Sequence[int], larg
 
     ``largest`` is the largest absolute return seen on each task, in any seed of the method.
     """
-    gains = 10 * np.diff(np.vstack([untrained, returns]), axis=0) / _clearly_positive(largest, np.zeros(()))
+    gains = 10 * np.diff(np.vstack([untrained, returns]), axis=0) / _clearly_positive(largest)
     count = next((stage for stage, task in enumerate(sequence) if task in sequence[:stage]), len(sequence))
     forgetting = [-gains[stage, task] for stage in range(count) for task in sequence[:stage]]
     transfer = [gains[stage, task] for stage in range(count) for task in sequence[stage + 1 : count]]
@@ -96,7 +96,7 @@ def linear_cka(first: Array, second: Array) -> float:
     return float((one * other).sum() / scale) if scale else np.nan
 
 
-def _clearly_positive(values: Array, errors: Array) -> Array:
+def _clearly_positive(values: Array, errors: Array | float = 0) -> Array:
     return np.where(values > _STANDARD_ERRORS * errors + 1e-6, values, np.nan)
 
 

@@ -148,7 +148,7 @@ def frame_of(runs: Sequence[Results], options: Sequence[str]) -> pandas.DataFram
 
     def rows(run: Results) -> Iterator[dict[str, Any]]:
         method = " ".join([run.method, *(f"({key}={mark})" for key, mark in outdated(run.settings).items())])
-        about = {"run": str(run.out), "method": method, "seed": run.config["seed"]}
+        about = {"run": str(run.out), "method": method, "told_task": run.told_task, "seed": run.config["seed"]}
         about |= {key: _option(run.config, key) for key in options}
         for each in sorted([*run.evaluations[:-1], *run.deliveries, run.evaluations[-1]], key=lambda each: each.step):
             when = {"kind": each.kind, "step": each.step, "tasks_trained": each.step // run.steps_per_task}

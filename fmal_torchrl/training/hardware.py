@@ -14,6 +14,7 @@ import torch
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.core.spaces import Spaces
 from fmal_torchrl.models.agent import Agent
+from fmal_torchrl.models.cnns import NETWORKS, Network
 from fmal_torchrl.models.onednn import gains_from_onednn
 
 _FIRST_GPU = Path("/dev/nvidia0")
@@ -61,7 +62,7 @@ class Hardware:
             return sys.maxsize  # A second replay of a CUDA graph would overwrite the gradients of the first.
         if self.device.type == "cuda":
             return 8192
-        return 512 if network in ("small", "nature", "minigrid") else 256
+        return NETWORKS.get(network, Network).chunk_size
 
 
 def ram_needed(config: RunConfig, spaces: Spaces, stores: bool = True) -> int:

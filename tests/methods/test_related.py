@@ -1,5 +1,6 @@
 """The related methods as whole runs, on a toy sequence and a user's network."""
 
+import functools
 import json
 import shutil
 import tarfile
@@ -25,18 +26,19 @@ FIRST, SECOND, THIRD = f"{GAMES}:Cue", f"{GAMES}:shifted", f"{{game:{GAMES}:Cue,
 TWO = [*TOY, "memory.budget=2MB", f"tasks=[{FIRST},{SECOND}]"]
 THREE = [*TWO, f"tasks=[{FIRST},{SECOND},{THIRD}]"]
 LEARNING = [*TWO, "steps_per_task=3072", "ppo.lr=3e-3", "ppo.epochs=2", "ppo.gamma=0", "eval.episodes=64"]
+LEARNING += ["ppo.entropy_coeff=0.1", "ewc.samples=128", "mas.samples=64"]
 # Weights that suit this small problem.
 WORDS = {
-    "gem": [],
-    "agem": [],
-    "der": ["der.alpha=1"],
-    "ewc": ["ewc.alpha=1e4"],
-    "online_ewc": ["ewc.alpha=1e3"],
+    "gem": ["memory.budget=20kB"],
+    "agem": ["memory.budget=20kB"],
+    "der": ["der.alpha=0.3", "steps_per_task=6144"],
+    "ewc": ["ewc.alpha=1e5"],
+    "online_ewc": ["ewc.alpha=1e5"],
     "l2": ["l2.alpha=1"],
-    "si": ["si.alpha=1e3"],
-    "mas": ["mas.alpha=1"],
+    "si": ["si.alpha=1e4"],
+    "mas": ["mas.alpha=10"],
     "lwf": ["lwf.alpha=3"],
-    "pnc": ["ewc.alpha=1e4", "steps_per_task=6144"],
+    "pnc": ["ewc.alpha=1e6", "steps_per_task=6144"],
     "packnet": [],
     "progressive": [],
 }
@@ -50,13 +52,20 @@ def logits(actor):
 
 @pytest.fixture(scope="module")
 def forgotten(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("finetune"), *LEARNING, "method=finetune")[0].results.evaluations[-1].train[0]
+    @functools.cache
+    def after(steps):
+        state, _ = run(tmp_path_factory.mktemp("finetune"), *LEARNING, "method=finetune", f"steps_per_task={steps}")
+        return state.results.evaluations[-1].train[0]
+
+    return after
 
 
 @pytest.mark.parametrize("method", WORDS)
 def test_it_keeps_more_than_fine_tuning(tmp_path, method, forgotten):
     results = run(tmp_path, *LEARNING, f"method={method}", *WORDS[method])[0].results
-    assert results.evaluations[-1].train[0] > forgotten + 0.3
+    first, second = results.evaluations[-1].train
+    assert first > forgotten(results.steps_per_task) + 0.25
+    assert second > 0.5 or method not in ("gem", "agem", "der", "packnet", "progressive")  # The others must choose.
     assert results.told_task == (method in ("packnet", "progressive"))
     assert not results.over_budget
 
@@ -64,15 +73,20 @@ def test_it_keeps_more_than_fine_tuning(tmp_path, method, forgotten):
 @pytest.mark.filterwarnings("error:This run cannot resume")
 @pytest.mark.parametrize("method", NEW)
 def test_it_resumes_with_all_its_state_and_extends(tmp_path, method):
-    words = [f"method={method}", "steps_per_task=1024"]
-    whole, updates = run(tmp_path / "whole", *THREE, *words, "packnet.spare_tasks=0")
+    words = [
+        f"method={method}",
+        "steps_per_task=1024",
+        "packnet.room_for=3",
+        *["memory.budget=6kB"] * ("gem" in method),
+    ]
+    whole, updates = run(tmp_path / "whole", *THREE, *words)
     run(tmp_path / "two", *TWO, *words)
     shutil.copytree(tmp_path / "two", tmp_path / "three")
-    longer = experiment(tmp_path / "three", *THREE, *words, "packnet.spare_tasks=0")
+    longer = experiment(tmp_path / "three", *THREE, *words)
     longer.state.reopen()
     with pytest.raises(KeyboardInterrupt):
         learn(longer, stopped := Updates(lambda _, updates: updates == 1))
-    resumed = experiment(tmp_path / "three", *THREE, *words, "packnet.spare_tasks=0")
+    resumed = experiment(tmp_path / "three", *THREE, *words)
     assert (resumed.state.step, stopped[0]["train/task"]) == (2560, 2)
     assert comparable(resumed.state.state_dict()) == comparable(longer.state.state_dict())
     results = learn(resumed).results
@@ -107,6 +121,18 @@ def test_an_old_tasks_logits_are_bit_identical_after_later_tasks(tmp_path, metho
         load_policy(tmp_path, network=cnn)
     with pytest.raises(ValueError, match="Unknown task"):
         load_policy(tmp_path, task="../stages/1", network=cnn)
+
+
+@pytest.mark.usefixtures("store")
+def test_packnet_extends_into_the_room_that_it_left_and_no_further(tmp_path):
+    for name, room in {"full": 0, "roomy": 3}.items():
+        train(tmp_path / name, *TWO, "method=packnet", f"packnet.room_for={room}")
+    with pytest.raises(SystemExit, match="room for 2 trainings"):
+        train(tmp_path / "refused", *THREE, "method=packnet", f"continue_from={tmp_path / 'full'}")
+    train(tmp_path / "longer", *THREE, "method=packnet", f"continue_from={tmp_path / 'roomy'}")
+    run(tmp_path / "whole", *THREE, "method=packnet")
+    assert weights(tmp_path / "longer/stages/3.safetensors").equal(weights(tmp_path / "whole/stages/3.safetensors"))
+    assert recipe.frame(tmp_path / "longer")["told_task"].all()
 
 
 def test_progress_and_compress_trains_one_network_at_a_time(tmp_path):

@@ -31,7 +31,12 @@ def test_a_task_stays_bit_identical_under_momentum_and_weight_decay(build):
         packing.freeze()
         then.append(actor.eval()(states.copy())["logits"])
     assert all(packing.network_of(task)(states.copy())["logits"].equal(then[task]) for task in range(3))
-    assert not packing.has_room
+
+
+def test_norms_and_a_frozen_backbone_are_not_pruned():
+    network = nn.Sequential(nn.Conv2d(3, 2, 3).requires_grad_(False), nn.LayerNorm([2, 10, 8]), nn.Linear(8, 3))
+    PackNet(network).prune(2)
+    assert [layer.weight.count_nonzero() for layer in network] == [54, 160, 8]
 
 
 def test_pruning_is_torchs_own_by_magnitude_and_later_tasks_train_only_the_rest():
