@@ -66,3 +66,9 @@ def short_episodes(monkeypatch):
     """Cuts the episodes of recording and evaluation short. Each action adds to the return, so that policies differ."""
     make = Games.make_for_episodes
     monkeypatch.setattr(Games, "make_for_episodes", lambda *args: make(*args).append_transform(ShortAndScored(8)))
+
+
+@pytest.fixture
+def no_picture(monkeypatch):
+    """Drawing the forgetting picture takes a sixth of a quick run."""
+    monkeypatch.setattr("fmal_torchrl.analysis.run_analysis.save_forgetting_plot", lambda *_: None)

@@ -21,7 +21,7 @@ QUICK = [
     "adapt.steps=2",
     "consolidate.steps=2",
     "memory.budget=1MB",
-    "memory.episodes=2",
+    "memory.episodes=8",
     "analysis.states=0",
     "analysis.clip_steps=0",
 ]

@@ -12,11 +12,13 @@ from fmal_torchrl.core.options import flatten, from_dict, is_among
 from fmal_torchrl.core.user_code import identity
 from fmal_torchrl.envs.tasks import Task
 from fmal_torchrl.methods.names import METHODS, is_built_in, short_name, without_folders
+from fmal_torchrl.methods.own_options import BUILT_IN, own_defaults
 from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.results.results import Evaluation, Results
 from fmal_torchrl.tracking.store import Store
 
 TOLD = " [told the task]"
+_BY_METHOD = {key for name in METHODS for key in own_defaults(name)}
 
 
 @dataclass
@@ -170,6 +172,14 @@ def _complete(settings: dict[str, Any], results: Results, method: str) -> dict[s
     return {key: value for key, value in options.items() if is_among(key, listed)} | settings
 
 
+def _is_tuned(trial: Trial, key: str) -> bool:
+    """Whether this option's default depends on the method, and the trial has its own method's."""
+    if key not in _BY_METHOD:
+        return False
+    own = own_defaults(trial.results.method) if is_built_in(trial.results.method) else {}
+    return trial.settings[key] == own.get(key, BUILT_IN[key].default)
+
+
 def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) -> str:
     """The method, with each setting in which it differs from another row."""
     trial, *others = (next(iter(each.values())) for each in (seeds, *variants))
@@ -177,8 +187,9 @@ def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) 
     name = short_name(trial.method) if len(namesakes) == 1 else trial.method
 
     def differs(key: str, value: Any) -> bool:
+        rivals = [other for other in others if other.method == trial.method or not _is_tuned(trial, key)]
         return any(
-            other.settings.get(key, None if other.method == trial.method else value) != value for other in others
+            other.settings.get(key, None if other.method == trial.method else value) != value for other in rivals
         )
 
     differing = [

@@ -43,7 +43,7 @@ def test_results_and_terminal(run):
     assert results["tasks"] == ["starpilot", "bossfight"]
     assert torch.tensor([results["untrained"], *results["returns"], results["final"]]).shape == (4, 2)
     assert results["steps_per_second"] == pytest.approx(2048 / results["seconds"]["training"])
-    assert results["memory_bytes"] == 792 * 12_620
+    assert results["memory_bytes"] == 950 * 12_620
     assert f"{results['final'][0]:.2f} ({results['final_unseen'][0]:.2f})" in process.stdout.split("\nfinal")[1]
     assert "mlflow ui\n" in process.stdout
     assert process.stdout.endswith(f"/runs/{results['mlflow_run_id']}/model-metrics?workflowType=machine_learning\n")
@@ -61,10 +61,10 @@ def test_openais_engine_runs_as_quietly(tmp_path, store, openai_engine):
 def test_the_saved_policy_is_the_adapted_one(run):
     out = run[0] / "my run"
     policy, memory = load_policy(out), TaskMemory().load(out)
-    assert memory.sizes == {"starpilot": 396, "bossfight": 396}
+    assert memory.sizes == {"starpilot": 475, "bossfight": 475}
     rows = memory[:]
     # The unadapted policy has just had its outputs redrawn, and is far from the first task's logits.
-    assert LogitMatchingLoss(policy, alpha=1)(rows[:396])["loss_logits"] < rows["logits"][:396].square().mean() / 10
+    assert LogitMatchingLoss(policy, alpha=1)(rows[:475])["loss_logits"] < rows["logits"][:475].square().mean() / 10
     assert policy(TensorDict(pixels=rows["pixels"][0]))["action"].shape == ()
 
 

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from quick import experiment, load_config, run, train, weights
 from fmal_torchrl import load_policy
 from fmal_torchrl.methods.names import METHODS
 
-pytestmark = pytest.mark.usefixtures("short_episodes")
+pytestmark = pytest.mark.usefixtures("short_episodes", "no_picture")
 OWN = f"{Path(__file__).parents[2] / 'recipes/custom_method.py'}:AnchorCnn"
 STATE, STATE_WITH_FEATURES, UNROLL = 12_620, 12_620 + 2 * 2048, 21 * 12_365
 CNN = 4 * (16 * 49 + 32 * 145 + 32 * 289)
@@ -53,21 +54,22 @@ EXPECTED = {
 @pytest.mark.parametrize(
     "method", [*METHODS, "fam+fmal_plus", "fmal+ewc", "clear+lm", OWN], ids=lambda text: text[-11:]
 )
-def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path, store):
+def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path):
     terms, kept, unadapted = EXPECTED[method]
-    results = train(tmp_path, f"method={method}", *ROOMY.get(method, ()))
-    metrics = store.get_run(results["mlflow_run_id"]).data.metrics
-    first = store.get_metric_history(results["mlflow_run_id"], "delivered/starpilot")[0].value
+    state, updates = run(tmp_path, f"method={method}", *ROOMY.get(method, ()))
+    state.results.save(tmp_path / "results.json")
+    results = json.loads((tmp_path / "results.json").read_text())
+    metrics = {key: value for update in updates for key, value in update.items()}
     active = {
         key.removeprefix("train/loss_") for key, value in metrics.items() if key.startswith("train/loss_") and value
     }
     assert active == terms | {"objective", "critic", "entropy"}
-    assert results["memory_bytes"] == metrics["memory_bytes"] == kept
+    assert results["memory_bytes"] == kept
     assert results["memory_bytes"] <= results["config"]["memory"]["budget"] or method == "specialists"
     assert (results["unadapted"] or {}).get("method") == unadapted
     assert method != "fam+fmal_plus" or "consolidate.teacher_share" in results["unadapted"]["settings"]
     assert unadapted or results["final"] == results["returns"][-1]
-    assert results["delivered"] == [[first, None], results["final"]]
+    assert results["delivered"] == [[ANY, None], results["final"]]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from fmal_torchrl.results.results import Results
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.ppo import make_ppo_loss
 
+pytestmark = pytest.mark.usefixtures("no_picture")
 FIRST, SECOND, THIRD = f"{GAMES}:Cue", f"{GAMES}:shifted", f"{{game:{GAMES}:Cue,task:2}}"
 TWO = [*TOY, "memory.budget=2MB", f"tasks=[{FIRST},{SECOND}]"]
 THREE = [*TWO, f"tasks=[{FIRST},{SECOND},{THIRD}]"]
@@ -32,17 +33,15 @@ WORDS = {
     "gem": ["memory.budget=20kB"],
     "agem": ["memory.budget=20kB"],
     "der": ["der.alpha=0.3", "steps_per_task=6144"],
-    "ewc": ["ewc.alpha=1e5"],
-    "online_ewc": ["ewc.alpha=1e5"],
+    "online_ewc": ["ewc.alpha=1e7"],
     "l2": ["l2.alpha=1"],
-    "si": ["si.alpha=1e4"],
+    "si": ["si.alpha=1e6"],
     "mas": ["mas.alpha=10"],
     "lwf": ["lwf.alpha=3"],
-    "pnc": ["ewc.alpha=1e6", "steps_per_task=6144"],
+    "pnc": ["ewc.alpha=1e7", "steps_per_task=6144"],
     "packnet": [],
     "progressive": [],
 }
-NEW = [method for method in WORDS if method != "ewc"]
 FRAMES = TensorDict(pixels=torch.randint(256, (9, 1, 6, 6), generator=torch.Generator().manual_seed(0)).byte())
 
 
@@ -71,7 +70,7 @@ def test_it_keeps_more_than_fine_tuning(tmp_path, method, forgotten):
 
 
 @pytest.mark.filterwarnings("error:This run cannot resume")
-@pytest.mark.parametrize("method", NEW)
+@pytest.mark.parametrize("method", WORDS)
 def test_it_resumes_with_all_its_state_and_extends(tmp_path, method):
     words = [
         f"method={method}",

@@ -182,3 +182,10 @@ def test_coras_scale_is_shared_by_a_methods_seeds_and_continual_worlds_area_need
     # The areas are 0.1 and 0.2 against 0.1 on the first task, and 0.6 against 0.5 on the second.
     assert float(means["Continual World transfer"]) == pytest.approx((0.05 / 0.9 + 0.1 / 0.5) / 2)
     assert table(out, "mean")["lm"]["Continual World transfer"] == "undefined"
+
+
+def test_a_methods_own_default_is_not_in_its_label(tmp_path):
+    for index, (method, rate) in enumerate([("fmal", 0.001), ("lm", 0.01), ("fm_lm", 0.01)]):
+        write_run(tmp_path / str(index), method, 0, [[0, 0], [0, 0]], [0, 0], settings={"adapt.lr": rate})
+    find_in_folders([tmp_path], found := Found())
+    assert [row.label for row in make_rows(found)] == ["fmal", "fm_lm (adapt.lr=0.01)", "lm"]

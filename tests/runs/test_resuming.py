@@ -28,7 +28,7 @@ from fmal_torchrl.tracking.terminal import Progress
 from fmal_torchrl.training import hardware, ppo
 from fmal_torchrl.training.checkpoints import Checkpoints
 
-pytestmark = pytest.mark.usefixtures("store", "short_episodes")
+pytestmark = pytest.mark.usefixtures("store", "short_episodes", "no_picture")
 ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
 
 
