@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from study_plan import PARTS, Run
+from study_plan import Run, plan
 
 from fmal_torchrl.config.reading import build_config, read_words
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
@@ -28,22 +28,22 @@ UNWATCHED = "threads=1 eval.every=0 analysis.states=0 analysis.clip_steps=0 expe
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default all")
+    parts = list(plan(RESULTS / "study"))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="by default all")
     parser.add_argument("--jobs", type=int, default=0, help="runs at a time, with one thread each")
     parser.add_argument("--results", type=Path, default=RESULTS / "study", help="use a new name to rerun everything")
     args = parser.parse_args()
-    wanted = [run for part in args.parts for run in PARTS[part]() if not is_stored(run, args.results)]
-    carry_out(wanted, args.results, args.jobs)
-    if unfinished := [run for run in wanted if not stored(run, args.results).exists()]:
+    unfinished = []
+    for part in args.parts:
+        wanted = [run for run in plan(args.results)[part] if not is_stored(run, args.results)]
+        carry_out(wanted, args.results, args.jobs)
+        unfinished += [run for run in wanted if not run.stored(args.results).exists()]
+    if unfinished:
         sys.exit(f"{len(unfinished)} runs did not finish. Repeat the command to retry them.")
 
 
-def stored(run: Run, results: Path) -> Path:
-    return results / run.part / run.name / "results.json"
-
-
 def is_stored(run: Run, results: Path) -> bool:
-    if not (path := stored(run, results)).exists():
+    if not (path := run.stored(results)).exists():
         return False
     if changed := differences(from_dict(RunConfig, Results.load(path).config), build_config(options(run))):
         sys.exit(f"{path} was run with other options: {', '.join(changed)}. Name a new folder with --results.")
@@ -81,9 +81,9 @@ def carry_out(wanted: Sequence[Run], results: Path, jobs: int) -> None:
 
 
 def keep_finished(wanted: Sequence[Run], results: Path) -> None:
-    for run in (run for run in wanted if run.part and not stored(run, results).exists()):
+    for run in (run for run in wanted if run.part and not run.stored(results).exists()):
         if (path := folder(run, results) / "results.json").exists():
-            keep_result(path, stored(run, results))
+            keep_result(path, run.stored(results))
 
 
 def keep_result(source: Path, copy: Path) -> None:

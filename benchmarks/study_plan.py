@@ -1,11 +1,15 @@
 """The runs of the study in docs/results.md, and the training that they share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from fmal_torchrl.methods.names import find_parts
+from fmal_torchrl.results.results import Results
 
-TUNING_SEED, SEEDS, BUDGET_SEEDS = 100, range(5), range(3)
+TUNING_SEED, SEEDS, FEW_SEEDS = 100, range(5), range(3)
 TUNING = "preset=small tasks=[starpilot,dodgeball,bigfish]"
 BUDGETS = ("62.5kB", "1MB")  # On either side of the preset's 250 kB.
 # For the methods that keep weights, whatever the budget. The tables show what each used.
@@ -35,6 +39,9 @@ TRIALS = {
     f"progressive {ROOMY}": ("progressive.scale", (0.01, 0.1, 1)),
 }
 
+ADAPTING, IN_MAIN = ("lm", "fmal_plus", "fmal", "fm_lm"), ("distill", f"ewc {ROOMY}", "clear")
+NOT_ADAPTING = [method for method in TRIALS if method.split()[0] not in ADAPTING]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -47,6 +54,9 @@ class Run:
     @property
     def name(self) -> str:
         return f"{self.method.replace(' ', '-')}-seed{self.seed}"
+
+    def stored(self, results: Path) -> Path:
+        return results / self.part / self.name / "results.json"
 
     def then(self, part: str, method: str, protocol: str = "") -> Run:
         """A run that starts where this one ended: it trains only the tasks that ``protocol`` adds."""
@@ -80,6 +90,45 @@ def tuning() -> Iterator[Run]:
     yield trial("fmal adapt.lr=0.001 fam.alpha=0.003").then("tuning", "fmal adapt.lr=0.01")
 
 
+def winner(trials: Iterable[str], results: Path) -> str | None:
+    """The trial with the best specialist score, once all have run."""
+    paths = {method: trial(method).stored(results) for method in ("specialists", *trials)}
+    if not all(path.exists() for path in paths.values()):
+        return None
+    evaluations = {method: Results.load(path).evaluations for method, path in paths.items()}
+    gains = {method: np.subtract(each[-1].train, each[0].train) for method, each in evaluations.items()}
+    reference = gains.pop("specialists")
+    return max(gains, key=lambda method: (gains[method] / reference).mean())
+
+
+def tuned(method: str, results: Path) -> str | None:
+    option, values = TRIALS[method]
+    return winner((f"{method} {option}={value:g}" for value in values), results)
+
+
+def under_both_settings(method: str, results: Path) -> list[str]:
+    """Its best trial, and then the same with the other setting of fresh_outputs, where that applies."""
+    if not (best := tuned(method, results)) or any(kind.starts_fresh for kind in find_parts(best.split()[0]).values()):
+        return [best] if best else []
+    *words, value = best.split()
+    return [
+        best,
+        best.replace(f" {KEPT_OUTPUTS}", "") if KEPT_OUTPUTS in words else " ".join([*words, KEPT_OUTPUTS, value]),
+    ]
+
+
+def outputs(results: Path) -> Iterator[Run]:
+    return (trial(other) for method in NOT_ADAPTING for other in under_both_settings(method, results)[1:])
+
+
+def related(results: Path) -> Iterator[Run]:
+    """Each method that does not adapt, under its better setting. Its tuned value is its default."""
+    settings = filter(None, (under_both_settings(method, results) for method in NOT_ADAPTING))
+    chosen = [best.rpartition(" ")[0] for both in settings if (best := winner(both, results))]
+    methods = [method for method in (*chosen, f"fm {KEPT_OUTPUTS}") if method not in IN_MAIN]
+    return (small("main", method, seed) for seed in FEW_SEEDS for method in methods)
+
+
 def main() -> Iterator[Run]:
     for seed in SEEDS:
         yield from (small("main", method, seed) for method in ("lm", "fmal", "specialists"))
@@ -94,7 +143,7 @@ def others() -> Iterator[Run]:
 
 
 def ablations() -> Iterator[Run]:
-    for seed in BUDGET_SEEDS:
+    for seed in FEW_SEEDS:
         for method in (FM_WITH_EQUAL_STATES, "fam+fmal_plus"):
             yield small("ablations", method, seed)
         for option in ("consolidate.teacher_share=0", "memory.selection=even", "memory.frame_bytes=0"):
@@ -102,7 +151,7 @@ def ablations() -> Iterator[Run]:
 
 
 def budgets() -> Iterator[Run]:
-    for seed in BUDGET_SEEDS:
+    for seed in FEW_SEEDS:
         for option in (f"memory.budget={budget}" for budget in BUDGETS):
             yield small("budgets", f"fmal {option}", seed)
             yield small("main", "lm", seed).then("budgets", f"lm {option}")
@@ -126,4 +175,8 @@ def impala() -> Iterator[Run]:
     )
 
 
-PARTS = {part.__name__: part for part in (tuning, main, others, ablations, budgets, levels, impala)}
+def plan(results: Path) -> dict[str, list[Run]]:
+    """The runs of each part, as far as the stored trials decide them."""
+    parts = {"tuning": tuning(), "outputs": outputs(results), "related": related(results)}
+    parts |= {part.__name__: part() for part in (main, others, ablations, budgets, levels, impala)}
+    return {name: list(runs) for name, runs in parts.items()}

@@ -10,7 +10,18 @@ from pathlib import Path
 import numpy as np
 from matplotlib.ticker import EngFormatter, NullLocator
 from study import RESULTS
-from study_plan import BUDGET_SEEDS, FM_WITH_EQUAL_STATES, PARTS, ROOMY, TRIALS, TUNING_SEED, Run
+from study_plan import (
+    ADAPTING,
+    FEW_SEEDS,
+    FM_WITH_EQUAL_STATES,
+    KEPT_OUTPUTS,
+    ROOMY,
+    TRIALS,
+    TUNING_SEED,
+    Run,
+    plan,
+    under_both_settings,
+)
 
 from fmal_torchrl.analysis.style import drawing, method_styles
 from fmal_torchrl.report.differences import paired
@@ -44,7 +55,7 @@ class Scores:
     def __init__(self, runs: Iterable[Run], results: Path) -> None:
         variants: dict[str, Found] = {}
         for run in runs:
-            if (path := results / run.part / run.name / "results.json").exists():
+            if (path := run.stored(results)).exists():
                 variants.setdefault(run.method, Found()).read(run.name, path)
         self.rows: dict[str, Row] = {}
         for words, found in variants.items():
@@ -62,7 +73,13 @@ class Scores:
         return {METRICS[key][0]: [list(self.of(label, key).values()) for label in labels] for key in metrics}
 
     def ranked(self) -> list[str]:
-        return sorted(self.rows, key=lambda label: -np.mean(list(self.of(label).values())))
+        """Of a method that does not adapt, only the better setting of fresh_outputs."""
+        best: dict[str, str] = {}
+        for label in sorted(self.rows, key=lambda label: -np.mean(list(self.of(label).values()))):
+            best.setdefault(
+                label if self.rows[label].method in ADAPTING else label.replace(f" {KEPT_OUTPUTS}", ""), label
+            )
+        return list(best.values())
 
     def table(self, labels: list[str]) -> Table:
         table = Table.over_seeds("", "", [self.rows[label] for label in labels], self.columns(labels, COLUMNS))
@@ -91,12 +108,12 @@ def main() -> None:
     args = parser.parse_args()
 
     def scores(*parts: str) -> Scores:
-        return Scores((run for part in parts for run in PARTS[part]()), args.results)
+        return Scores((run for part in parts for run in plan(args.results)[part]), args.results)
 
-    methods, everything = scores("main", "others"), scores("main", "others", "ablations", "budgets")
+    methods, everything = scores("main", "others", "related"), scores("main", "others", "ablations", "budgets")
     curves, seeds = budget_curves(everything)
     tables = {
-        "Tuning": tuning_table(scores("tuning")),
+        "Tuning": tuning_table(scores("tuning", "outputs"), args.results),
         "Methods": methods.table(methods.ranked()),
         "Returns": methods.returns(methods.ranked()),
         "Differences": differences_table(everything),
@@ -113,14 +130,17 @@ def main() -> None:
     save_budgets(curves, seeds, args.figures / "budgets")
 
 
-def tuning_table(scores: Scores) -> Table:
+def tuning_table(scores: Scores, results: Path) -> Table:
+    def shown(words: str) -> str:
+        label = words.replace(f" {ROOMY}", "")
+        return f"{scores.of(label)[TUNING_SEED]:.2f}" if label in scores.rows else "not run"
+
     rows = []
     for method, (option, values) in TRIALS.items():
-        name, *fixed = (word for word in method.split() if not word.startswith("memory.budget"))
-        labels = {value: " ".join([name, *fixed, f"{option}={value:g}"]) for value in values}
-        shown = {label: f"{scores.of(label)[TUNING_SEED]:.2f}" for label in labels.values() if label in scores.rows}
-        rows.append([name, option, *(f"{value:g}: {shown.get(label, 'not run')}" for value, label in labels.items())])
-    return Table("", "", ["Method", "Option", "", "", ""], rows)
+        other = [] if method.split()[0] in ADAPTING else under_both_settings(method, results)[1:]
+        trials = (f"{value:g}: {shown(f'{method} {option}={value:g}')}" for value in values)
+        rows.append([method, option, *trials, "".join(map(shown, other))])
+    return Table("", "", ["Method", "Option", "", "", "", "The best, with the other fresh_outputs"], rows)
 
 
 def differences_table(scores: Scores) -> Table:
@@ -139,7 +159,7 @@ def budget_curves(scores: Scores) -> tuple[dict[str, dict[int, Estimate]], int]:
         if row.method in curves and all(word.startswith("memory.budget") for word in label.split()[1:]):
             curves[row.method][row.trials[0].settings["memory.budget"]] = scores.of(label)
     curves = {name: curve for name, curve in curves.items() if len(curve) > 1}
-    seeds = set(BUDGET_SEEDS).intersection(*(point for curve in curves.values() for point in curve.values()))
+    seeds = set(FEW_SEEDS).intersection(*(point for curve in curves.values() for point in curve.values()))
     return {
         name: {budget: Estimate.over_seeds([curve[budget][seed] for seed in seeds]) for budget in sorted(curve)}
         for name, curve in curves.items()
