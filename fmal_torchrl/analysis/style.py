@@ -4,16 +4,23 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.textpath import TextPath
+from matplotlib.transforms import Affine2D
 
 from fmal_torchrl.core.files import replacing
 
 # Okabe and Ito's palette and Paul Tol's muted one, both made for colour-blind readers. No set of this many
 # colours is enough alone, so markers differ too.
 TASK_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-MARKERS = (*"os^DvPX*<>+x1", *(f"${letter}$" for letter in "ABCEFGHJKLMNQRSTUVWYZ"))
+_LETTERS = (TextPath((0, 0), letter) for letter in "ABCEFGHJKLMNQRSTUVWYZ")  # As "$A$", they would need mathtext.
+MARKERS = (
+    *"os^DvPX*<>+x1",
+    *(path.transformed(Affine2D().translate(*-path.get_extents().corners().mean(0))) for path in _LETTERS),
+)
 _METHOD_COLOURS = {
     "fmal": "#0072B2",
     "fam": "#88CCEE",
@@ -51,7 +58,7 @@ _SETTINGS = {
 }
 
 
-def method_styles(methods: Sequence[str]) -> list[dict[str, str]]:
+def method_styles(methods: Sequence[str]) -> list[dict[str, Any]]:
     """A built-in method has one colour and marker in every figure. Other rows get markers that none here has."""
     own = {method: MARKERS[index] for index, method in enumerate(_METHOD_COLOURS) if method in methods}
     markers = itertools.cycle([marker for marker in MARKERS if marker not in own.values()])
@@ -60,7 +67,7 @@ def method_styles(methods: Sequence[str]) -> list[dict[str, str]]:
     return [{"color": colours[method], "marker": own.pop(method, None) or next(markers)} for method in methods]
 
 
-def task_style(index: int) -> dict[str, str]:
+def task_style(index: int) -> dict[str, Any]:
     return {"color": TASK_COLOURS[index % len(TASK_COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
