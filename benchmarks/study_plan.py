@@ -26,14 +26,14 @@ TRIALS = {
     "fm_lm adapt.lr=0.001": ("fm.alpha", (1e-4, 1e-3, 1e-2)),
     f"ewc {ROOMY}": ("ewc.alpha", (10, 100, 1000)),
     "clear": ("clear.policy_cloning", (0.01, 0.1, 1)),
-    f"l2 {ROOMY} {KEPT_OUTPUTS}": ("l2.alpha", (0.001, 0.01, 0.1)),
-    f"mas {ROOMY} {KEPT_OUTPUTS}": ("mas.alpha", (0.003, 0.03, 0.3)),
-    f"online_ewc {ROOMY} {KEPT_OUTPUTS}": ("ewc.alpha", (10, 100, 1000)),
+    f"l2 {ROOMY} {KEPT_OUTPUTS}": ("l2.alpha", (0.0001, 0.001, 0.01)),
+    f"mas {ROOMY} {KEPT_OUTPUTS}": ("mas.alpha", (0.001, 0.01, 0.1)),
+    f"online_ewc {ROOMY} {KEPT_OUTPUTS}": ("ewc.alpha", (30, 100, 300)),
     f"lwf {ROOMY} {KEPT_OUTPUTS}": ("lwf.alpha", (0.003, 0.03, 0.3)),
     f"der {KEPT_OUTPUTS}": ("der.alpha", (0.002, 0.02, 0.2)),
-    f"si {ROOMY} {KEPT_OUTPUTS}": ("si.alpha", (0.3, 3, 30)),
+    f"si {ROOMY} {KEPT_OUTPUTS}": ("si.alpha", (0.1, 0.3, 1)),
     f"pnc {ROOMY}": ("ewc.alpha", (10, 100, 1000)),
-    f"gem {KEPT_OUTPUTS}": ("gem.margin", (0, 0.1, 0.5)),
+    f"gem {KEPT_OUTPUTS}": ("gem.margin", (0.1, 0.5, 2)),
     f"agem {KEPT_OUTPUTS}": ("agem.batch_size", (16, 48, 128)),
     f"packnet {ROOMY} {KEPT_OUTPUTS}": ("packnet.retrain_share", (0.1, 0.2, 0.4)),
     f"progressive {ROOMY}": ("progressive.scale", (0.01, 0.1, 1)),
@@ -122,9 +122,9 @@ def outputs(results: Path) -> Iterator[Run]:
 
 
 def related(results: Path) -> Iterator[Run]:
-    """Each method that does not adapt, under its better setting. Its tuned value is its default."""
+    """Each method that does not adapt, under the better setting of those tried. Its tuned value is its default."""
     settings = filter(None, (under_both_settings(method, results) for method in NOT_ADAPTING))
-    chosen = [best.rpartition(" ")[0] for both in settings if (best := winner(both, results))]
+    chosen = [(winner(both, results) or both[0]).rpartition(" ")[0] for both in settings]
     methods = [method for method in (*chosen, f"fm {KEPT_OUTPUTS}") if method not in IN_MAIN]
     return (small("main", method, seed) for seed in FEW_SEEDS for method in methods)
 

@@ -12,7 +12,7 @@ class L2(WeightPenalty):
     """Each task adds one to the importance of every weight."""
 
     name = "l2"
-    options = {"l2.alpha": option(0.01, "Weight of the squared change in the weights, per old task.")}
+    options = {"l2.alpha": option(1e-4, "Weight of the squared change in the weights, per old task.")}
 
     @classmethod
     def fixed_bytes(cls, actor: TensorDictModuleBase, tasks: int) -> int:

@@ -11,7 +11,7 @@ class MAS(WeightPenalty):
 
     name = "mas"
     options = {
-        "mas.alpha": option(0.03, "Weight of the importance-weighted squared change in the weights."),
+        "mas.alpha": option(0.01, "Weight of the importance-weighted squared change in the weights."),
         "mas.samples": option(2560, "States that a task's importance is averaged over.", low=1, high=100_000),
     }
     reads = ("memory.episodes",)

@@ -19,7 +19,7 @@ class OnlineEWC(EWC):
 
     @staticmethod
     def defaults(others: Collection[str]) -> dict[str, float]:
-        return {"ewc.alpha": 100.0}
+        return {"ewc.alpha": 300.0}
 
     @classmethod
     def fixed_bytes(cls, actor: TensorDictModuleBase, tasks: int) -> int:

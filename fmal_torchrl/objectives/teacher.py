@@ -9,7 +9,7 @@ from fmal_torchrl.objectives.attention import at_least_float32
 from fmal_torchrl.objectives.distillation import policy_divergence
 from fmal_torchrl.objectives.weighted_loss import WeightedLoss
 
-DEFAULT_ALPHA = 0.03
+DEFAULT_ALPHA = 0.003
 
 
 class TeacherLoss(WeightedLoss):
