@@ -14,7 +14,7 @@ from fmal_torchrl.objectives.attention import at_least_float32
 from fmal_torchrl.objectives.masks import masked_like
 from fmal_torchrl.objectives.stored_state_loss import StoredStateLoss
 
-DEFAULT_ALPHA = 0.1
+DEFAULT_ALPHA = 0.02
 
 
 class LogitMatchingLoss(StoredStateLoss):
