@@ -51,7 +51,7 @@ class GEM(AGEM):
     """GEM (Lopez-Paz and Ranzato, 2017): a constraint for each old task, with a multiplier of at least ``margin``."""
 
     def __init__(
-        self, actor: TensorDictModuleBase, memory: TaskMemory, *, batch_size: int = 64, margin: float = 0.5
+        self, actor: TensorDictModuleBase, memory: TaskMemory, *, batch_size: int = 64, margin: float = 2.0
     ) -> None:
         super().__init__(actor, memory, batch_size=batch_size)
         self.margin = real_number("margin", margin)

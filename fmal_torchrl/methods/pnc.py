@@ -36,7 +36,7 @@ class ProgressAndCompress(Method):
 
     @staticmethod
     def defaults(others: Collection[str]) -> dict[str, float]:
-        return {"ewc.alpha": 100.0}
+        return {"ewc.alpha": 10.0}
 
     def evaluated(self) -> Agent:
         return self.base

@@ -11,7 +11,7 @@ class SynapticIntelligence(WeightPenalty):
 
     name, copies = "si", 4
     options = {
-        "si.alpha": option(3.0, "Weight of the importance-weighted squared change in the weights."),
+        "si.alpha": option(0.1, "Weight of the importance-weighted squared change in the weights."),
         "si.damping": option(defaults_of(PathIntegral)["damping"], "Is added to a weight's squared path.", low=1e-12),
     }
     plain_first_task = False  # It must watch every step.
