@@ -24,7 +24,7 @@ class AGEM:
 
     margin = 0.0
 
-    def __init__(self, actor: TensorDictModuleBase, memory: TaskMemory, *, batch_size: int = 128) -> None:
+    def __init__(self, actor: TensorDictModuleBase, memory: TaskMemory, *, batch_size: int = 48) -> None:
         self.memory, self.batch_size = memory, whole_number("batch_size", batch_size)
         self._cloning = DistillationLoss(actor, alpha=1)
 

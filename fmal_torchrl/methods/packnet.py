@@ -15,7 +15,7 @@ class Packing(Method):
     """Each training keeps a share of the free weights for good, and an output layer of its own."""
 
     options = {
-        "packnet.retrain_share": option(0.2, "Share of a task's steps that come after its pruning.", high=0.9),
+        "packnet.retrain_share": option(0.4, "Share of a task's steps that come after its pruning.", high=0.9),
         "packnet.room_for": option(
             0, "Trainings to divide the weights among, if the run is to be extended.", high=MOST_TASKS
         ),

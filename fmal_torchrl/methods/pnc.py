@@ -42,7 +42,7 @@ class ProgressAndCompress(Method):
         return self.base
 
     def begin_task(self, task: str) -> None:
-        self.run.agent.add_column(self.run.agent.fresh(), base=self.base)
+        self.run.agent.add_column(self.run.agent.fresh(), base=self.base, scale=0.1)
         self.rollouts = 0
 
     def loss(self, rl_loss: LossModule, task: str) -> LossModule:

@@ -13,7 +13,7 @@ from fmal_torchrl.core.checks import real_number, whole_number
 from fmal_torchrl.core.modules import bytes_of, copy_of, device_of, evaluating
 from fmal_torchrl.core.seeding import private_random_stream
 
-DEFAULT_SCALE = 0.1
+DEFAULT_SCALE = 0.01
 _JOINING = ContextVar("joining", default=False)
 
 
