@@ -37,6 +37,8 @@ COMPARISONS = [
     ("fmal", FM_WITH_EQUAL_STATES),
     ("fam", "fm"),
     ("fmal", "distill"),
+    ("fmal", "gem fresh_outputs=false"),
+    ("fmal", "agem fresh_outputs=false"),
     ("fmal_plus", "fmal"),
     ("fmal_plus", "distill"),
     ("fmal_plus", "lm"),
@@ -110,7 +112,7 @@ def main() -> None:
     def scores(*parts: str) -> Scores:
         return Scores((run for part in parts for run in plan(args.results)[part]), args.results)
 
-    methods, everything = scores("main", "others", "related"), scores("main", "others", "ablations", "budgets")
+    methods, everything = scores("main", "others", "related"), scores("main", "others", "related", "ablations", "budgets")
     curves, seeds = budget_curves(everything)
     tables = {
         "Tuning": tuning_table(scores("tuning", "outputs"), args.results),
