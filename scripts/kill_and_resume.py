@@ -89,7 +89,7 @@ def check(out: Path, client: mlflow.MlflowClient) -> None:
     assert json.loads((out / "tracking.json").read_text())["fully_logged"]
     history = {key: client.get_metric_history(run.info.run_id, key) for key in run.data.metrics}
     assert all(len({point.step for point in points}) == len(points) for points in history.values())
-    assert [point.step for point in history["train/loss_objective"]] == [512, 1024, 1536, 2048]
+    assert [point.step for point in history["train/grad_norm"]] == [512, 1024, 1536, 2048]
     for index, task in enumerate(results.tasks):
         points = [point for kind in ("return", "return_periodic", "final") for point in history[f"{kind}/{task}"]]
         logged = [point.value for point in sorted(points, key=lambda point: point.step)]
