@@ -112,7 +112,8 @@ def main() -> None:
     def scores(*parts: str) -> Scores:
         return Scores((run for part in parts for run in plan(args.results)[part]), args.results)
 
-    methods, everything = scores("main", "others", "related"), scores("main", "others", "related", "ablations", "budgets")
+    methods = scores("main", "others", "related")
+    everything = scores("main", "others", "related", "ablations", "budgets")
     curves, seeds = budget_curves(everything)
     tables = {
         "Tuning": tuning_table(scores("tuning", "outputs"), args.results),
