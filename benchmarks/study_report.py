@@ -108,9 +108,10 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS / "study")
     parser.add_argument("--figures", type=Path, default=Path("report"))
     args = parser.parse_args()
+    runs = plan(args.results)
 
     def scores(*parts: str) -> Scores:
-        return Scores((run for part in parts for run in plan(args.results)[part]), args.results)
+        return Scores((run for part in parts for run in runs[part]), args.results)
 
     methods = scores("main", "others", "related")
     everything = scores("main", "others", "related", "ablations", "budgets")
