@@ -1,7 +1,8 @@
 VERSION := $(strip $(shell cat .python-version))
 PYTHON ?= python$(VERSION)
+INSTALL = .venv/bin/python -m pip install -qq
 
-.PHONY: install install-openai demo test lock
+.PHONY: install install-openai demo test lint pytest lock
 
 install: .venv/.installed
 
@@ -10,10 +11,14 @@ install-openai: .venv/.installed-openai
 demo: install
 	.venv/bin/fmal-train preset=demo
 
-test: install
+test: lint pytest
+
+lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+pytest: install
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # This replaces an environment of another Python, whose packages would not load.
@@ -22,7 +27,7 @@ test: install
 	$(PYTHON) -m venv --clear .venv
 
 .venv/.installed: pyproject.toml constraints.txt .python-version | .venv/bin/python$(VERSION)
-	.venv/bin/python -m pip install -qq $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 .venv/.installed-openai: fmal_torchrl/envs/procgen/openai_package.py | .venv/.installed

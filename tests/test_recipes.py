@@ -1,5 +1,6 @@
 import copy
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,14 +16,20 @@ from fmal_torchrl import ProgressiveNetwork
 ROOT = Path(__file__).parents[1]
 
 
-def python(*arguments):
-    process = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    return process.stdout
+@pytest.fixture
+def printed_by(monkeypatch, capsys):
+    def run(command):
+        script, *words = command.split()
+        monkeypatch.setattr(sys, "argv", [script, *words])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 def test_importing_the_library_loads_no_tracker_and_no_engine():
-    modules = python("-c", "import sys, fmal_torchrl, fmal_torchrl.envs; print(*sys.modules)").split()
+    code = "import sys, fmal_torchrl, fmal_torchrl.envs; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "fmal_torchrl" in modules
     assert {"mlflow", "envpool", "procgen", "gym"}.isdisjoint(modules)
 
@@ -51,23 +58,17 @@ def test_the_readmes_lines_add_fmal_to_a_ppo_script():
     assert script["policy"] is not actor
 
 
-def test_compose_loss():
-    output = python(
-        "recipes/compose_loss.py",
-        "--steps-per-task=1024",
-        "--num-envs=16",
-        "--adapt-steps=20",
-        "--games",
-        "starpilot",
-        "bossfight",
+def test_compose_loss(printed_by):
+    output = printed_by(
+        "recipes/compose_loss.py --steps-per-task=1024 --num-envs=16 --adapt-steps=20 --games starpilot bossfight"
     )
     first, second = map(float, re.findall(r"'loss_fam': ([\d.]+)", output))
     assert first == 0 < second
     assert output.count("before adaptation") == 2
 
 
-def test_custom_env_learns_and_keeps_both_tasks():
-    rows = re.findall(r"plain (\S+), reversed (\S+)", python("recipes/custom_env.py"))
+def test_custom_env_learns_and_keeps_both_tasks(printed_by):
+    rows = re.findall(r"plain (\S+), reversed (\S+)", printed_by("recipes/custom_env.py"))
     first, second, adapted = (list(map(float, row)) for row in rows)
     learned = [first[0], second[1]]
     assert min(learned) > -0.1  # Chance is -0.5. How far PPO gets in this time turns on the processor's rounding.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from PIL import Image
-from quick import QUICK
+from quick import train
 from safetensors.torch import save
 from tensordict import TensorDict
 
@@ -26,10 +26,10 @@ def run(tmp_path_factory):
     return folder, process, json.loads((folder / "my run/results.json").read_text())
 
 
-def noise(process):
+def noise(stderr):
     """The lines of standard error that are not the run's own progress."""
     ours = re.compile(r"\s*$|.*step/s|.*s/step|step [\d,]+ \(|analysing$|Running on ")
-    return [line for line in process.stderr.splitlines() if not ours.match(line)]
+    return [line for line in stderr.splitlines() if not ours.match(line)]
 
 
 def only_run(database):
@@ -49,13 +49,14 @@ def test_results_and_terminal(run):
     assert process.stdout.endswith(f"/runs/{results['mlflow_run_id']}/model-metrics?workflowType=machine_learning\n")
     assert re.search("Running on cpu in {precision}, .* engine=envpool".format_map(results["setup"]), process.stderr)
     assert "step/s" in process.stderr
-    assert noise(process) == []
+    assert noise(process.stderr) == []
 
 
-def test_openais_engine_runs_as_quietly(tmp_path, store, openai_engine):
-    process = subprocess.run([TRAIN, *QUICK, "engine=openai", f"out={tmp_path}"], capture_output=True, text=True)
-    assert (process.returncode, noise(process)) == (0, [])
-    assert json.loads((tmp_path / "results.json").read_text())["setup"]["procgen"] == "0.10.7"
+def test_openais_engine_runs_as_quietly(tmp_path, store, openai_engine, short_episodes, no_picture, capfd):
+    assert train(tmp_path, "engine=openai")["setup"]["procgen"] == "0.10.7"
+    assert noise(capfd.readouterr().err) == []
+    code = "from fmal_torchrl.envs import make_procgen; make_procgen('maze', engine='openai').rollout(2)"
+    assert subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT) == b""
 
 
 def test_the_saved_policy_is_the_adapted_one(run):
