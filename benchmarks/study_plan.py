@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fmal_torchrl.methods.names import find_parts
+from fmal_torchrl.results.metrics import specialist_scores
 from fmal_torchrl.results.results import Results
 
 TUNING_SEED, SEEDS, FEW_SEEDS = 100, range(5), range(3)
@@ -96,9 +97,9 @@ def winner(trials: Iterable[str], results: Path) -> str | None:
     if not all(path.exists() for path in paths.values()):
         return None
     evaluations = {method: Results.load(path).evaluations for method, path in paths.items()}
-    gains = {method: np.subtract(each[-1].train, each[0].train) for method, each in evaluations.items()}
-    reference = gains.pop("specialists")
-    return max(gains, key=lambda method: (gains[method] / reference).mean())
+    ends = {method: np.array([each[-1].train, each[0].train]) for method, each in evaluations.items()}
+    gain = np.subtract(*ends.pop("specialists"))
+    return max(ends, key=lambda method: specialist_scores(*ends[method], gain, 0 * gain).mean())
 
 
 def tuned(method: str, results: Path) -> str | None:

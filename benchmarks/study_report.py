@@ -64,8 +64,9 @@ class Scores:
             options = [word for word in words.split()[1:] if word != ROOMY]
             for row in make_rows(found):
                 own = row.method == row.trials[0].results.method
-                row.label = " ".join([words.split()[0] if own else row.method, *options])
-                self.rows.setdefault(row.label, row)
+                label = " ".join([words.split()[0] if own else row.method, *options])
+                row.label = label + TOLD * row.trials[0].results.told_task
+                self.rows.setdefault(label, row)
 
     def of(self, label: str, metric: str = "specialist_score") -> dict[int, float]:
         scores = score(row := self.rows[label], list(self.rows.values()), "train")
@@ -87,7 +88,6 @@ class Scores:
         table = Table.over_seeds("", "", [self.rows[label] for label in labels], self.columns(labels, COLUMNS))
         for label, row in zip(labels, table.rows, strict=True):
             row[-2:] = [float(np.median(list(self.of(label, key).values()))) for key in COLUMNS[-2:]]
-            row[0] = label + TOLD * self.rows[label].trials[0].results.told_task
             if slow := sum(trial.results.setup["precision"] == "float32" for trial in self.rows[label].trials):
                 row[0] = f"{row[0]} ({slow} in float32)"
         return table
