@@ -39,6 +39,7 @@ COMPARISONS = [
     ("fmal", "distill"),
     ("fmal", "gem fresh_outputs=false"),
     ("fmal", "agem fresh_outputs=false"),
+    ("fmal", "der fresh_outputs=false"),
     ("fmal_plus", "fmal"),
     ("fmal_plus", "distill"),
     ("fmal_plus", "lm"),
