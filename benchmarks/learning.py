@@ -1,6 +1,6 @@
 """The learning curves behind the time to a return. Repeat it to resume, and start it once for each core.
 
-python benchmarks/learning.py [NAME ...] [--runs FOLDER]
+python benchmarks/learning.py [NAME ...] [--runs FOLDER] [--threads N]
 
 A curve counts steps, so other work on the machine does not change it.
 """
@@ -64,7 +64,7 @@ def steps_to(goal: float, curve: Curve) -> float:
     return next((step for step in curve if step >= WINDOW and smoothed(curve, step) >= goal), float("inf"))
 
 
-def learn(name: str, out: Path) -> None:
+def learn(name: str, out: Path, threads: int) -> None:
     words, goal = RUNS[name]
 
     def curve() -> Curve:
@@ -77,7 +77,7 @@ def learn(name: str, out: Path) -> None:
         if goal and steps_to(goal, curve()) <= step:
             raise KeyboardInterrupt
 
-    quiet = "method=finetune threads=1 eval.every=0 analysis.states=0 analysis.clip_steps=0"
+    quiet = f"method=finetune threads={threads} eval.every=0 analysis.states=0 analysis.clip_steps=0"
     run: dict[str, object] = {"options": words}
     try:
         results = recipe.train(**read_words(f"{words} {quiet}".split()), out=out, callbacks=[stop_at_goal])
@@ -94,11 +94,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", choices=RUNS, metavar="NAME", help="by default, all that are missing")
     parser.add_argument("--runs", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     for name in args.names or RUNS:
         with contextlib.suppress(Timeout), FileLock(args.runs / f"{name}.lock", blocking=False):
             if not stored(name):
-                learn(name, args.runs / name)
+                learn(name, args.runs / name, args.threads)
 
 
 if __name__ == "__main__":
