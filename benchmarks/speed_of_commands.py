@@ -1,6 +1,7 @@
 """The parts of speed.py that start a command."""
 
 import json
+import math
 import shlex
 import statistics
 import sys
@@ -12,8 +13,13 @@ from pathlib import Path
 from timing import Comparison, Setup, milliseconds, run
 
 from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.envs.tasks import level_sets
+from fmal_torchrl.models.policy_file import read_weights
 from fmal_torchrl.results.results import Results
+from fmal_torchrl.runs.folder import stored_config
 from fmal_torchrl.training.checkpoints import Checkpoints
+from fmal_torchrl.training.evaluator import play
+from fmal_torchrl.training.experiment import assemble
 
 
 def command(name: str, words: str) -> list[str]:
@@ -29,10 +35,32 @@ def phases(setup: Setup) -> Iterator[Comparison]:
     """One whole demo. What is not training includes the start, MLflow and the analyses."""
     with tempfile.TemporaryDirectory() as folder:
         whole = seconds_to_train(f"preset=demo device={setup.device} out=run", folder)
-        seconds = Results.load(Path(folder, "run")).seconds
+        seconds, many_tasks = Results.load(Path(folder, "run")).seconds, _with_30_tasks(Path(folder, "run"), setup)
     yield Comparison("`demo`, all but training", [whole - seconds["training"]], "The whole run", [whole], "s")
     for phase in ("evaluation", "adaptation", "recording", "checkpoints"):
         yield Comparison(f"Of that, {phase}", [seconds[phase]], "The whole run", [whole], "s")
+    yield many_tasks
+
+
+def _with_30_tasks(out: Path, setup: Setup, tasks: int = 30) -> Comparison:
+    """Counts the evaluations of such a run, and prices them by having the finished one's policy play its tasks."""
+    config, results = stored_config(out), Results.load(out)
+    experiment = assemble(config)
+    (agent := experiment.state.agent).load_state_dict(agent.state_dict() | read_weights(out))
+
+    def play_all(episodes: int) -> None:
+        for task in results.definitions:
+            for levels, played in level_sets(task, results.definitions).items():
+                play(experiment.games, agent.actor(), played, levels, episodes, greedy=False)
+
+    works = {"full": partial(play_all, config.eval.episodes), "few": partial(play_all, config.eval.periodic_episodes)}
+    times, count = milliseconds(works, setup.repeats, warm_up=False), len(results.tasks)
+    rows = len(results.of_kind("periodic")) // count * tasks + tasks - 1
+    full, few = 3 * tasks, rows * tasks + math.comb(tasks, 2)  # In full: untrained, the last learner, and final.
+    minutes = [(full * a + few * b) / count / 60_000 for a, b in zip(times["full"], times["few"], strict=True)]
+    rest = (sum(results.seconds.values()) - results.seconds["evaluation"]) / count * tasks / 60
+    whole = [each + rest for each in minutes]
+    return Comparison(f"`demo` with {tasks} tasks, evaluation (projected)", minutes, "The whole run", whole, "min")
 
 
 def paper_phases(setup: Setup) -> Iterator[Comparison]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from fmal_torchrl.core.options import LARGEST_BATCH, MOST_EPISODES, option
 from fmal_torchrl.memory.task_memory import SELECTIONS
 
+# Every task is played after every task, so evaluation grows with the square of their number.
+MANY_TASKS = 8
+
 
 @dataclass
 class PPOConfig:
@@ -47,7 +50,10 @@ class EvalConfig:
     )
     every: int = option(1_000_000, "Steps between evaluations within a task; 0 for none.")
     periodic_episodes: int = option(
-        32, "Episodes per task and set of levels in those evaluations.", low=2, high=MOST_EPISODES
+        32,
+        f"Episodes in those evaluations, and with over {MANY_TASKS} tasks after each but the last.",
+        low=2,
+        high=MOST_EPISODES,
     )
     greedy: bool = option(False, "Take the likeliest action instead of sampling one.")
 

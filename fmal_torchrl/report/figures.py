@@ -16,7 +16,7 @@ from fmal_torchrl.methods.names import short_name
 from fmal_torchrl.report.selection import Row
 from fmal_torchrl.report.tables import Estimate
 from fmal_torchrl.results.metrics import bootstrap_interval
-from fmal_torchrl.results.results import LEVEL_NAMES
+from fmal_torchrl.results.results import LEVEL_NAMES, episodes_in
 
 
 def save_scores(rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[float]]], path: Path) -> None:
@@ -89,7 +89,7 @@ def save_curves(rows: Sequence[Row], levels: str, path: Path) -> None:
         handles = [Line2D([], [], **style) for style in styles]
         figure.legend(handles, labels, loc="outside lower center", ncols=columns)
         where = f" on {LEVEL_NAMES[levels]}" * results.has_levels
-        sizes = f"Markers: {results.evaluations[0].episodes} episodes."
+        sizes = f"Markers: {episodes_in(each for each in results.evaluations if each.kind != 'periodic')}."
         sizes += "".join(f" Lines: {each.episodes} episodes." for each in results.of_kind("periodic")[:1])
         figure.suptitle(f"Mean return{where}, with 95% intervals over seeds. {sizes}")
 

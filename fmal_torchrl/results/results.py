@@ -1,7 +1,7 @@
 """What a run measured."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -141,6 +141,12 @@ class Results:
                 k: v for k, v in unmarked if k not in described["settings"]
             }
         return results
+
+
+def episodes_in(evaluations: Iterable[Evaluation]) -> str:
+    """As ``128 episodes`` or ``32 to 128 episodes``."""
+    fewest, *others = sorted({each.episodes for each in evaluations} - {0})
+    return f"{fewest} to {others[-1]} episodes" if others else f"{fewest} episodes"
 
 
 def frame_of(runs: Sequence[Results], options: Sequence[str]) -> pandas.DataFrame:

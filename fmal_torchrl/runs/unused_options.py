@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
+from fmal_torchrl.config.sections import MANY_TASKS
 from fmal_torchrl.methods.names import find_parts, is_built_in
 
 _OF_LATER_TASKS = (
@@ -29,6 +30,7 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
     step, remembered = state["step"], state["remembered"]
     task_steps = min(each.rollouts_per_task * each.ppo.rollout_size for each in (stored, given))
     evaluated_within = any(each["kind"] == "periodic" for each in state["results"]["evaluations"])
+    thinned = len(state["results"]["tasks"]) > MANY_TASKS and step >= task_steps
     built_in = is_built_in(stored.method + given.method)  # A user's method may read any option at any time.
     rules = [
         (True, ("engine", "precision")),  # The run records these as a new setup.
@@ -36,7 +38,7 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
         (step < task_steps * len(given.tasks) * min(stored.cycles, given.cycles), ("cycles",)),
         (step < task_steps, ("steps_per_task",)),
         (step <= task_steps, ("fresh_outputs",)),
-        (not evaluated_within, ("eval.periodic_episodes",)),
+        (not evaluated_within and not thinned, ("eval.periodic_episodes",)),
         (not evaluated_within and not 0 < given.eval.every < min(step, task_steps), ("eval.every",)),
         (step == 0, ("ppo", "code")),
         (not state["results"].get("cut_episodes") and given.episode_limit > stored.episode_limit, ("episode_limit",)),

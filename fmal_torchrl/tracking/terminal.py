@@ -5,7 +5,7 @@ import sys
 from tqdm import tqdm
 
 from fmal_torchrl.core.text import aligned
-from fmal_torchrl.results.results import Evaluation, Results
+from fmal_torchrl.results.results import Evaluation, Results, episodes_in
 
 
 class Progress:
@@ -52,4 +52,5 @@ def returns_table(results: Results) -> str:
             rows.append(row("  delivered", delivered))
     rows.append(row("final", results.evaluations[-1]))
     where = " on training levels (and on unseen ones)" * results.has_levels
-    return f"Mean return over {results.evaluations[0].episodes} episodes{where}\n{aligned(rows)}"
+    episodes = episodes_in(each for each in results.evaluations if each.kind != "periodic")
+    return f"Mean return over {episodes}{where}\n{aligned(rows)}"

@@ -7,7 +7,7 @@ from functools import cache
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from fmal_torchrl.config.sections import EvalConfig
+from fmal_torchrl.config.sections import MANY_TASKS, EvalConfig
 from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.envs.games import Games
 from fmal_torchrl.envs.tasks import Task, level_sets
@@ -65,7 +65,16 @@ class Evaluator:
         ]
 
     def measure(self, evaluation: Evaluation, entry: tuple[int, str, Task], policy: TensorDictModuleBase) -> None:
-        (index, levels, task), config = entry, self._config
-        episodes = config.periodic_episodes if evaluation.kind == "periodic" else config.episodes
+        (index, levels, task), episodes = entry, self._episodes(evaluation)
         with self._state.doing("evaluation", "evaluating"):
-            evaluation.enter(index, levels, play(self._games, policy, task, levels, episodes, config.greedy))
+            evaluation.enter(index, levels, play(self._games, policy, task, levels, episodes, self._config.greedy))
+
+    def _episodes(self, evaluation: Evaluation) -> int:
+        results, config = self._state.results, self._config
+        if evaluation.kind == "periodic":
+            return config.periodic_episodes
+        is_between = 0 < evaluation.step < len(results.sequence) * results.steps_per_task
+        # What a shorter run measured in full stays so when that run is extended.
+        if is_between and len(results.tasks) > MANY_TASKS and evaluation.episodes < config.episodes:
+            return min(config.periodic_episodes, config.episodes)
+        return config.episodes
