@@ -143,6 +143,11 @@ def others() -> Iterator[Run]:
         yield from (small("main", method, seed) for method in methods)
 
 
+def experts() -> Iterator[Run]:
+    """It has no option to tune."""
+    return (small("main", "experts", seed) for seed in FEW_SEEDS)
+
+
 def ablations() -> Iterator[Run]:
     for seed in FEW_SEEDS:
         for method in (FM_WITH_EQUAL_STATES, "fam+fmal_plus"):
@@ -179,5 +184,5 @@ def impala() -> Iterator[Run]:
 def plan(results: Path) -> dict[str, list[Run]]:
     """The runs of each part, as far as the stored trials decide them."""
     parts = {"tuning": tuning(), "outputs": outputs(results), "related": related(results)}
-    parts |= {part.__name__: part() for part in (main, others, ablations, budgets, levels, impala)}
+    parts |= {part.__name__: part() for part in (main, others, experts, ablations, budgets, levels, impala)}
     return {name: list(runs) for name, runs in parts.items()}

@@ -40,6 +40,7 @@ COMPARISONS = [
     ("fmal", "gem fresh_outputs=false"),
     ("fmal", "agem fresh_outputs=false"),
     ("fmal", "der fresh_outputs=false"),
+    ("experts", "fmal"),
     ("fmal_plus", "fmal"),
     ("fmal_plus", "distill"),
     ("fmal_plus", "lm"),
@@ -114,8 +115,8 @@ def main() -> None:
     def scores(*parts: str) -> Scores:
         return Scores((run for part in parts for run in runs[part]), args.results)
 
-    methods = scores("main", "others", "related")
-    everything = scores("main", "others", "related", "ablations", "budgets")
+    methods = scores("main", "others", "related", "experts")
+    everything = scores("main", "others", "related", "experts", "ablations", "budgets")
     curves, seeds = budget_curves(everything)
     tables = {
         "Tuning": tuning_table(scores("tuning", "outputs"), args.results),

@@ -4,6 +4,7 @@ from fmal_torchrl.fitting.adaptation import adapt_policy
 from fmal_torchrl.fitting.consolidation import consolidate_policy
 from fmal_torchrl.fitting.evaluation import episode_returns
 from fmal_torchrl.fitting.gradient_projection import AGEM, GEM
+from fmal_torchrl.memory.experts import ExpertMemory
 from fmal_torchrl.memory.importance import PathIntegral, output_sensitivity
 from fmal_torchrl.memory.recording import draw_states
 from fmal_torchrl.memory.reservoirs import StateReservoir, UnrollReservoir
@@ -31,6 +32,7 @@ __all__ = [
     "CLEARLoss",
     "DistillationLoss",
     "EWCLoss",
+    "ExpertMemory",
     "FMALLoss",
     "FeatureAttentionLoss",
     "FeatureMatchingLoss",

@@ -104,10 +104,14 @@ def test_the_related_methods_in_a_loop_of_ones_own(code):
         for task, tasks_left in [("a", 1), ("b", 0)]:
             names |= {"task": task, "tasks_left": tasks_left, "env": ClockEnv([5] * 64)}
             exec(each, names)
-        return network(pixels)
+        return names["policy"](random_states(2))["logits"] if "experts" in code else network(pixels)
 
     actor = None
     once, each = code.split("\n\n")
     logits, bare = after_two_tasks(once, each), re.sub(r"(?m)^train\(.*", "train(loss, env)", each)
+    if "add_column" in code:
+        bare = "train(loss, env)"
+    elif "experts" in code:
+        bare = each.replace("train(loss, env)", "")
     assert logits.isfinite().all()
-    assert not logits.equal(after_two_tasks(once, bare if "add_column" not in code else "train(loss, env)"))
+    assert not logits.equal(after_two_tasks(once, bare))

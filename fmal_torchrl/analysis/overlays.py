@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -20,6 +21,7 @@ from fmal_torchrl.core.frames import on_cpu
 from fmal_torchrl.core.seeding import private_random_stream
 from fmal_torchrl.envs.games import Games
 from fmal_torchrl.envs.tasks import Task
+from fmal_torchrl.memory.experts import RoutedActor
 from fmal_torchrl.memory.recording import annotate
 from fmal_torchrl.results.metrics import Array
 
@@ -74,7 +76,9 @@ def save_clip(policy: TensorDictModuleBase, games: Games, task: Task, steps: int
     env = games.make(task, ("clip", task.name), 1)
     with closing(env), private_random_stream(games.seed), set_exploration_type(exploration), torch.no_grad():
         played = on_cpu(env.rollout(steps, policy, break_when_any_done=False)[0].select("pixels", "action"))
-    pictures, maps = shown(played["pixels"].numpy()), annotate(policy, played, None)["attention_map"].numpy()
+    with_maps = partial(annotate, layer=None)
+    played = policy.by_expert(played, with_maps) if isinstance(policy, RoutedActor) else with_maps(policy, played)
+    pictures, maps = shown(played["pixels"].numpy()), played["attention_map"].numpy()
     pairs = np.concatenate([pictures, overlay(pictures, maps)], axis=2)
     size = (_CLIP_ZOOM * pairs.shape[2], _CLIP_ZOOM * pairs.shape[1])
     first, *rest = (

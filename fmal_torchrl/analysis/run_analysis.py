@@ -21,12 +21,13 @@ from fmal_torchrl.core.files import write_json
 from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.envs.games import Games
 from fmal_torchrl.envs.tasks import level_sets
+from fmal_torchrl.memory.experts import RoutedActor
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.methods.base import last_training
 from fmal_torchrl.methods.names import short_name
-from fmal_torchrl.models.agent import Agent
-from fmal_torchrl.models.policy_file import delivered_file, load_agent, stage_file
+from fmal_torchrl.models.agent import Agent, Cnn
+from fmal_torchrl.models.policy_file import delivered_file, load_actor, stage_file
 from fmal_torchrl.objectives.attention import attention_distance
 from fmal_torchrl.results.metrics import Array, linear_cka, map_entropy
 from fmal_torchrl.results.results import LEVEL_NAMES, Results
@@ -109,11 +110,17 @@ class _FinishedRun:
             stage = last_training(name, sequence[:stage]) or (0 if self.config.method == "specialists" else stage)
         return stage_file(self.out, stage)
 
-    def agent(self, path: Path) -> Agent:
-        return load_agent(path, self.hardware.precision, self._network)
+    def playing(self, name: str, stage: int) -> Any:
+        """The one network that plays a task at a stage: behind a router, that task's expert."""
+        actor = self.actor(self.file_playing(name, stage))
+        return actor.experts[actor.tasks.index(name)] if isinstance(actor, RoutedActor) else actor
 
     def _load_actor(self, path: Path) -> Any:
-        return self.agent(path).actor().to(self.hardware.device)
+        def placed(agent: Agent) -> Agent:
+            agent.compute_in(self.hardware.precision)
+            return agent.to(self.hardware.device)
+
+        return load_actor(path, placed, self._network)
 
     def states(self, name: str, levels: str, learned: Any) -> TensorDictBase:
         """Rows of the memory where there are any; otherwise rows that the task's own network plays now."""
@@ -134,9 +141,9 @@ def _follow_states(
 ) -> dict[str, dict[str, dict[str, Array]]]:
     """Put the same states of each task through every stage's network. Draws the figures and returns the measures."""
     results = run.results
-    files = [run.file_playing(results.sequence[-1], stage) for stage in range(len(stages))]
     # An adaptation that leaves the CNN as it is gets no panel among the embeddings.
-    cnns = [run.agent(file).cnn.parameters() for file in files[len(results.sequence) : len(stages)]]
+    last = [run.playing(results.sequence[-1], stage) for stage in range(len(results.sequence), len(stages))]
+    cnns = [next(part for part in actor.modules() if isinstance(part, Cnn)).parameters() for actor in last]
     same_cnn = len(cnns) == 2 and all(map(torch.equal, *cnns, strict=True))
     shown, embedded = _spread(len(stages)), _spread(len(stages) - same_cnn)
     points_per_task = max(2, _MOST_POINTS // (len(embedded) * len(results.tasks)))
@@ -144,7 +151,7 @@ def _follow_states(
     embeddings = {}
     for name in results.tasks:
         end = len(results.sequence) - results.sequence[::-1].index(name)
-        actors = [run.actor(run.file_playing(name, stage)) for stage in range(len(stages))]
+        actors = [run.playing(name, stage) for stage in range(len(stages))]
         for levels in level_sets(results.task(name), results.definitions):
             stored = run.states(name, levels, actors[end])
             seen = [annotate(actor, stored.select("pixels", "action"), None, features=True) for actor in actors]

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,7 @@ from fmal_torchrl.envs.games import Games, spaces_of
 from fmal_torchrl.envs.procgen.engines import engine_name
 from fmal_torchrl.envs.procgen.task import ProcgenTask
 from fmal_torchrl.envs.tasks import OtherTask, Task, level_sets
-from fmal_torchrl.methods.names import is_built_in
-from fmal_torchrl.models.policy_file import delivered_file, load_agent, stored_network
+from fmal_torchrl.models.policy_file import delivered_file, load_actor, stored_design
 from fmal_torchrl.results.metrics import bootstrap_interval
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.training.evaluator import play
@@ -77,10 +77,11 @@ def _evaluate(args: argparse.Namespace) -> None:
     engine = engine_name(args.engine or setup.get("engine")) if has_procgen else None
     code = TypedCode([*args.code, *filter(is_address, _typed_games(args))], config.code)
     files = {name: _policy_file(run, args.task or name) for name, _, _ in planned}
-    code.require(network := stored_network(next(iter(files.values()))), [task for *_, task in planned])
+    network, spaces = stored_design(next(iter(files.values())))
+    code.require(network, [task for *_, task in planned])
     planned = [(name, levels, code.task(task)) for name, levels, task in planned]
-    agents = {name: load_agent(file, hardware.precision, code.network(network)) for name, file in files.items()}
-    spaces = next(iter(agents.values())).spaces
+    placed = partial(hardware.placed, method=config.method)
+    policies = {file: load_actor(file, placed, code.network(network)) for file in {*files.values()}}
     for name, own in spaces_of({task.description: task for *_, task in planned}, engine).items():
         if common_spaces({name: own}, config.resize).frame != spaces.frame:
             print(f"The frames of {name} are resized from {own.frame} to {spaces.frame}.", file=sys.stderr)
@@ -88,8 +89,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     games = Games(seed, engine, hardware.device, spaces, config.episode_limit)
     rows: list[dict[str, Any]] = []
     for name, levels, task in planned:
-        agent = hardware.fastest(agents[name]) if is_built_in(config.method) else agents[name].to(hardware.device)
-        returns = play(games, policy := agent.actor(), task, levels, episodes, greedy)
+        returns = play(games, policy := policies[files[name]], task, levels, episodes, greedy)
         low, high = map(float, bootstrap_interval(returns.numpy()))
         rows.append(
             asdict(task) | {"mean": returns.mean().item(), "low": low, "high": high, "returns": returns.tolist()}

@@ -39,7 +39,7 @@ class MemoryConfig:
         512, "Least number of episodes that a task's states are drawn from.", low=1, high=MOST_EPISODES
     )
     batch_size: int = option(64, "Stored states replayed per optimiser step and term.", low=1, high=LARGEST_BATCH)
-    frame_bytes: int = option(0, "Keep each frame as a lossy WebP of this size; 0 keeps it exact.", high=8192)
+    frame_bytes: int = option(0, "Keep each frame as a lossy image of this size; 0 keeps it exact.", high=8192)
     selection: str = option("even", "Which states to keep; coverage thins a larger even draw.", choices=SELECTIONS)
 
 

@@ -13,9 +13,9 @@ from fmal_torchrl.core.frames import SCALE_KEY, channels_last, take_rows
 from fmal_torchrl.core.modules import copy_of, device_of, fixed_weights, plain_modes
 from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.fitting.minimising import minimise
+from fmal_torchrl.memory.packing import unpack_network
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory, TaskName
-from fmal_torchrl.memory.teachers import restore_teacher
 from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
 from fmal_torchrl.objectives.distillation import DistillationLoss
 
@@ -70,9 +70,7 @@ def _batches(
 ) -> Callable[[], TensorDictBase]:
     """A function that draws the states of one step, with their target logits."""
     old_tasks = [name for name in memory.tasks if name != task]
-    teachers = [
-        restore_teacher(memory.teachers[name], actor) if name in memory.teachers else None for name in old_tasks
-    ]
+    teachers = [unpack_network(memory.teachers[name], actor) if name in memory.teachers else None for name in old_tasks]
     read, logits_key = (*actor.in_keys, SCALE_KEY, "logits"), find_logits_key(actor)
     current = annotate(actor, played, memory.layer).select(*read, strict=False).apply(channels_last)
 

@@ -1,8 +1,9 @@
-"""Frames as WebP files of one size, so that rows still have a fixed number of bytes."""
+"""Frames as WebP or AVIF files of one size, so that rows still have a fixed number of bytes."""
 
 import bisect
 import functools
 import io
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,9 +13,13 @@ from torch import Tensor
 
 from fmal_torchrl.core.checks import whole_number
 
-CODE_KEY = "webp"
+CODE_KEY = "webp"  # Stored memories have this key, whatever their files' format.
 LEAST_FRAME_BYTES = 100
-_QUALITIES = (95, 90, 80, 70, 60, 50, 40, 30, 24, 18, 14, 10, 7, 5, 3, 2, 1, 0)
+# Lossy WebP halves the resolution of colour, and AVIF need not. But AVIF's header alone takes 300 bytes.
+LEAST_FOR_AVIF = 600
+_WEBP_QUALITIES = (95, 90, 80, 70, 60, 50, 40, 30, 24, 18, 14, 10, 7, 5, 3, 2, 1, 0)
+_AVIF_QUALITIES = range(100, -1, -4)
+_FORMATS = ["WEBP", "AVIF"]
 _CACHED_FRAMES = 4096
 
 
@@ -48,7 +53,7 @@ def decompress_frames(states: TensorDictBase) -> TensorDictBase:
 
 
 def _encode(frame: np.ndarray, frame_bytes: int) -> bytes:
-    """At the best quality that fits. A frame that fits at none is shrunk first.
+    """In the format that comes closer to it within these bytes.
 
     A colour frame's code starts with its width and height. Any other is one grey image with a channel under the
     other, and its code starts with a zero, its channels, its width and its height.
@@ -57,10 +62,19 @@ def _encode(frame: np.ndarray, frame_bytes: int) -> bytes:
     image = Image.fromarray(frame.transpose(1, 2, 0) if channels == 3 else frame.reshape(-1, width))
     size = np.array([width, height] if channels == 3 else [0, channels, width, height], "<u2").tobytes()
     room = frame_bytes - len(size)
-    while len(_webp(image, 0)) > room:
+    code = size + _best(image, _webp, _WEBP_QUALITIES, room)
+    if frame_bytes >= LEAST_FOR_AVIF:
+        rival, exact = size + _best(image, _avif, _AVIF_QUALITIES, room), frame.transpose(1, 2, 0).astype(int)
+        code = min(code, rival, key=lambda each: np.square(_decode(each) - exact).sum())
+    return code.ljust(frame_bytes, b"\0")
+
+
+def _best(image: Image.Image, write: Callable[[Image.Image, int], bytes], qualities: Sequence[int], room: int) -> bytes:
+    """The file of the first quality that fits. An image that fits at none is shrunk until it does."""
+    while len((file_at := functools.cache(functools.partial(write, image)))(qualities[-1])) > room:
         image = image.resize((max(1, image.width * 3 // 4), max(1, image.height * 3 // 4)))
-    best = bisect.bisect_left(_QUALITIES, True, hi=len(_QUALITIES) - 1, key=lambda q: len(_webp(image, q)) <= room)
-    return (size + _webp(image, _QUALITIES[best])).ljust(frame_bytes, b"\0")
+    best = bisect.bisect_left(qualities, True, hi=len(qualities) - 1, key=lambda each: len(file_at(each)) <= room)
+    return file_at(qualities[best])
 
 
 def _webp(image: Image.Image, quality: int) -> bytes:
@@ -68,20 +82,27 @@ def _webp(image: Image.Image, quality: int) -> bytes:
     return file.getvalue()
 
 
+def _avif(image: Image.Image, quality: int) -> bytes:
+    image.save(file := io.BytesIO(), "AVIF", quality=quality, subsampling="4:4:4", speed=8, max_threads=1)
+    return file.getvalue()
+
+
 def _decode_all(codes: Tensor) -> Tensor:
     if not codes.numel():
         return codes.new_zeros(*codes.shape[:-1], 3, 0, 0)
     frames = torch.from_numpy(
-        np.stack([_decode(code.tobytes()) for code in codes.reshape(-1, codes.shape[-1]).numpy()])
+        np.stack([_decoded(code.tobytes()) for code in codes.reshape(-1, codes.shape[-1]).numpy()])
     )
     return frames.view(codes.shape[:-1] + frames.shape[1:]).movedim(-1, -3)
 
 
-@functools.lru_cache(_CACHED_FRAMES)
 def _decode(code: bytes) -> np.ndarray:
     """As ``[H, W, C]``."""
     first, second, width, height = np.frombuffer(code[:8], "<u2").tolist()
     if first:
-        return np.asarray(Image.open(io.BytesIO(code[4:]), formats=["WEBP"]).resize((first, second)))
-    sheet = Image.open(io.BytesIO(code[8:]), formats=["WEBP"]).convert("L").resize((width, second * height))
+        return np.asarray(Image.open(io.BytesIO(code[4:]), formats=_FORMATS).resize((first, second)))
+    sheet = Image.open(io.BytesIO(code[8:]), formats=_FORMATS).convert("L").resize((width, second * height))
     return np.asarray(sheet).reshape(second, height, width).transpose(1, 2, 0)
+
+
+_decoded = functools.lru_cache(_CACHED_FRAMES)(_decode)

@@ -17,7 +17,7 @@ class UnrollReservoir:
     Args:
         budget: the most bytes to keep.
         unroll: the transitions of an unroll. One more step is kept, to bootstrap from.
-        frame_bytes: if not 0, keep each uint8 frame as a lossy WebP of this size.
+        frame_bytes: if not 0, keep each uint8 frame as a lossy image of this size.
         seed: decides what is kept and sampled.
     """
 
@@ -100,7 +100,7 @@ class StateReservoir(UnrollReservoir):
 
     Args:
         budget: the most bytes to keep.
-        frame_bytes: if not 0, keep each uint8 frame as a lossy WebP of this size.
+        frame_bytes: if not 0, keep each uint8 frame as a lossy image of this size.
         seed: decides what is kept and sampled.
     """
 

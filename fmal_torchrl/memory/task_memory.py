@@ -20,17 +20,16 @@ from fmal_torchrl.core.modules import device_of, evaluating, plain_modes, requir
 from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
 from fmal_torchrl.memory.coverage import candidates_for, covering_states
+from fmal_torchrl.memory.packing import fitted_states, pack_network, shrink_packed
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.storage import EvenSampler, TaskName, TaskStorage, split_by_task
-from fmal_torchrl.memory.teachers import FITTED_STATES, make_teacher, shrink_teacher
 from fmal_torchrl.objectives.attention import direction
 from fmal_torchrl.objectives.features import layer_name
 from fmal_torchrl.objectives.inspection import require_usable
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SELECTIONS = ("even", "coverage")
 DEFAULT_PER_TASK = 2048
-_FITTED_PER_EPISODE = 16
 
 
 class TaskMemory(TensorDictReplayBuffer):
@@ -44,7 +43,7 @@ class TaskMemory(TensorDictReplayBuffer):
         total: instead, a number of states that all tasks share equally.
         features: also keep ``features``, the CNN's output scaled to unit norm, for :class:`FeatureMatchingLoss`.
         maps: keep ``attention_map``, which only :class:`FeatureAttentionLoss` reads.
-        frame_bytes: if not 0, keep each frame as a lossy WebP of this size, and maps and logits in float16.
+        frame_bytes: if not 0, keep each frame as a lossy image of this size, and maps and logits in float16.
         selection: ``"even"``, or ``"coverage"`` for the states of a larger even draw that stand best for the rest.
         teacher_share: up to this share of a task's bytes holds a compressed copy of its network in place of states,
             for :func:`consolidate_policy`.
@@ -131,7 +130,7 @@ class TaskMemory(TensorDictReplayBuffer):
             require_usable(policy, blank, layer, maps=self.maps)
             compress_frames(pack_frames(blank.select(*policy.in_keys)), self.frame_bytes)
             drawn = candidates_for(share) if self.selection == "coverage" else share
-            for_teacher = min(FITTED_STATES, _FITTED_PER_EPISODE * episodes) if self.teacher_share else 0
+            for_teacher = fitted_states(episodes) if self.teacher_share else 0
             played = draw_states(policy, env, max(drawn, for_teacher), episodes)
             states = covering_states(policy, played[:drawn], share)
         self._store(policy, states, played, task, layer)
@@ -286,8 +285,8 @@ class TaskMemory(TensorDictReplayBuffer):
             )
         row_bytes = rows[:1].bytes() + torch.long.itemsize  # With the task's index.
         room = int(self.teacher_share * share) * row_bytes
-        teachers = {name: shrink_teacher(teacher, room) for name, teacher in self.teachers.items()}
-        teachers[task] = make_teacher(policy, played, room) if room else None
+        teachers = {name: shrink_packed(teacher, room) for name, teacher in self.teachers.items()}
+        teachers[task] = pack_network(policy, played, room) if room else None
         self.teachers = {name: teacher for name, teacher in teachers.items() if teacher is not None}
         if self.teacher_share and (untaught := [name for name in teachers if name not in self.teachers]):
             warnings.warn(f"{room:,} bytes hold no teacher, so {untaught} will keep only states.", stacklevel=4)

@@ -46,7 +46,10 @@ def teacher_share(config: Any, kinds: Kinds) -> float:
     return config.consolidate.teacher_share if any(kind.stores_teachers for kind in kinds) else 0.0
 
 
+def blank_state(agent: Agent) -> TensorDict:
+    return TensorDict({"pixels": agent.example()[0], "action": torch.zeros(1).long()}, [1])
+
+
 def _state_bytes(agent: Agent, memory: TaskMemory) -> int:
-    blank = {"pixels": torch.zeros(1, *agent.spaces.frame).byte(), "action": torch.zeros(1).long()}
-    memory.add_task(agent.actor(), TensorDict(blank, [1]), "blank")
+    memory.add_task(agent.actor(), blank_state(agent), "blank")
     return memory.nbytes

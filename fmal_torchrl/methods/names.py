@@ -13,6 +13,7 @@ from fmal_torchrl.methods import (
     der,
     distill,
     ewc,
+    experts,
     fam,
     fm,
     fmal_plus,
@@ -48,12 +49,13 @@ PARTS: dict[str, type[Method]] = {
     "packnet": packnet.Packing,
     "progressive": progressive.Progressive,
     "fmal_plus": fmal_plus.Consolidation,
+    "experts": experts.Experts,
     "lm": lm.LogitMatching,
     "specialists": specialists.Specialists,
 }
 ALIASES: dict[str, tuple[str, ...]] = {"fmal": ("fam", "lm"), "finetune": (), "fm_lm": ("fm", "lm")}
-FINISHING = ("fmal_plus", "lm")  # These change what is delivered, and never the training.
-_ALONE = ("pnc", "packnet", "progressive", "specialists")
+FINISHING = ("fmal_plus", "experts", "lm")  # These change what is delivered, and never the training.
+_ALONE = ("pnc", "packnet", "progressive", "experts", "specialists")
 METHODS = (*ALIASES, *PARTS)
 _WORD = re.compile(r"[^+]*[/\\][^:]*:[^+]*|[^+]+")  # A folder's name may have a plus in it.
 

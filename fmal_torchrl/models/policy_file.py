@@ -11,7 +11,6 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.modules import ProbabilisticActor
 
 from fmal_torchrl.core.checks import choice
 from fmal_torchrl.core.files import read_tensors, write_tensors
@@ -19,9 +18,11 @@ from fmal_torchrl.core.modules import device_of, evaluating
 from fmal_torchrl.core.seeding import private_random_stream
 from fmal_torchrl.core.spaces import Spaces
 from fmal_torchrl.core.user_code import address_for, giving, identity, is_address
+from fmal_torchrl.memory.experts import RoutedActor
+from fmal_torchrl.memory.router import Router
 from fmal_torchrl.models.agent import Agent, Cnn
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FORMAT_1 = {"frame": [3, 64, 64], "actions": 15, "whole": True}
 _PROBES = 32
 
@@ -54,11 +55,25 @@ def behaviour(policy: TensorDictModuleBase, spaces: Spaces) -> Tensor:
 
 
 def save_policy(policy: Agent | TensorDictModuleBase, agent: Agent, path: Path) -> None:
-    """Write ``agent``, or a policy made from its actor."""
+    """Write ``agent``, a policy made from its actor, or a routed one whose experts are such policies."""
+    details: dict[str, Any] = {"network": identity(agent.network), **vars(agent.spaces)}
+    if isinstance(policy, RoutedActor):
+        weights, details["experts"] = policy.router.state_dict(prefix="router."), []
+        for index, (task, expert) in enumerate(zip(policy.tasks, policy.experts, strict=True)):
+            own, checks = _weights_and_checks(expert, agent)
+            weights |= {f"experts.{index}.{name}": values for name, values in own.items()}
+            details["experts"].append(checks | {"task": task})
+        checks = {"whole": all(each["whole"] for each in details["experts"])}
+    else:
+        weights, checks = _weights_and_checks(policy, agent)
+    write_tensors(path, "policy", FORMAT_VERSION, weights, **details, **checks)
+
+
+def _weights_and_checks(policy: Any, agent: Agent) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Whether those weights are all that the policy does, and for a user's CNN, logits to recognise it by."""
     played = behaviour(policy.actor() if isinstance(policy, Agent) else policy, agent.spaces)
     with private_random_stream(0):
         twin = Agent(agent.network, agent.spaces)
-    details: dict[str, Any] = {"network": identity(agent.network), **vars(agent.spaces), "whole": False}
     try:
         layers = _by_name(policy)
         twin.resize(len(getattr(layers, "earlier", ())))
@@ -66,15 +81,13 @@ def save_policy(policy: Agent | TensorDictModuleBase, agent: Agent, path: Path) 
         weights = {name: attrgetter(name)(layers) for name in twin.state_dict() if name.partition(".")[0] in layers}
         twin.load_state_dict(twin.value_output.state_dict(prefix="value_output.") | weights)
     except AttributeError, RuntimeError:
-        weights = policy.state_dict()
-    else:
-        if is_address(agent.network):
-            details["logits"] = behaviour(twin.actor(), agent.spaces)[:, :-1].tolist()
-        twin.compute_in(agent.cnn.precision)
-        twin.cnn.on_onednn = agent.cnn.on_onednn
-        replayed = behaviour(twin.to(device_of(agent)).actor(), agent.spaces)
-        details["whole"] = replayed.shape == played.shape and replayed.allclose(played, 1e-4, 1e-6, equal_nan=True)
-    write_tensors(path, "policy", FORMAT_VERSION, weights, **details)
+        return policy.state_dict(), {"whole": False}
+    checks = {"logits": behaviour(twin.actor(), agent.spaces)[:, :-1].tolist()} if is_address(agent.network) else {}
+    twin.compute_in(agent.cnn.precision)
+    twin.cnn.on_onednn = agent.cnn.on_onednn
+    replayed = behaviour(twin.to(device_of(agent)).actor(), agent.spaces)
+    is_same = replayed.shape == played.shape and replayed.allclose(played, 1e-4, 1e-6, equal_nan=True)
+    return weights, {**checks, "whole": is_same}
 
 
 def is_whole(path: Path) -> bool:
@@ -82,19 +95,31 @@ def is_whole(path: Path) -> bool:
     return _read_policy(path)[1]["whole"]
 
 
-def stored_network(path: Path) -> str:
-    return _read_policy(path)[1]["network"]
+def stored_design(path: Path) -> tuple[str, Spaces]:
+    details = _read_policy(path)[1]
+    return details["network"], _spaces(details)
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     return _read_policy(path)[0]
 
 
-def load_agent(
-    path: Path, precision: torch.dtype = torch.float32, network: str | None = None, weights_only: bool = False
-) -> Agent:
-    """The network in a policy file. Its value layer is untrained unless a whole agent was saved."""
+def load_actor(
+    path: Path, placed: Callable[[Agent], Agent], network: str | None = None, weights_only: bool = False
+) -> TensorDictModuleBase:
+    """The policy in a file, with each of its networks as ``placed`` returns it."""
     tensors, details = _read_policy(path)
+    experts = _experts(tensors, details)
+    actors = [
+        placed(_agent(path, *stored, network, weights_only)).actor()
+        for stored in experts.values() or [(tensors, details)]
+    ]
+    return RoutedActor(Router(_under("router.", tensors)), actors, list(experts)) if experts else actors[0]
+
+
+def _agent(
+    path: Path, tensors: dict[str, Tensor], details: dict[str, Any], network: str | None, weights_only: bool = False
+) -> Agent:
     if not (details["whole"] or weights_only):
         raise ValueError(
             f"The method changed more than weights in the policy of {path}, and a file holds no code. "
@@ -106,8 +131,7 @@ def load_agent(
             f"load_policy(..., network={stored!r})"
         )
     with private_random_stream(0):
-        spaces = Spaces(tuple(details["frame"]), details["actions"])
-        agent = Agent(network if network and is_address(stored) else stored, spaces)
+        agent = Agent(network if network and is_address(stored) else stored, spaces := _spaces(details))
     try:
         agent.load_state_dict(agent.value_output.state_dict(prefix="value_output.") | tensors)
     except RuntimeError as error:
@@ -116,7 +140,6 @@ def load_agent(
         saved = torch.tensor(details["logits"])
         if not behaviour(agent.actor(), spaces)[:, :-1].allclose(saved, atol=1e-3 * saved.abs().max().item()):
             raise ValueError(f"network={network} takes the weights in {path}, but computes other logits with them.")
-    agent.compute_in(precision)
     return agent
 
 
@@ -127,7 +150,7 @@ def load_policy(
     task: str | None = None,
     network: str | Callable[..., nn.Module] | None = None,
     weights_only: bool = False,
-) -> ProbabilisticActor:
+) -> TensorDictModuleBase:
     """The actor that a run delivered, from the run's folder, or the one in any policy file.
 
     It reads uint8 ``pixels`` and writes ``logits`` and a sampled ``action``, in float32 and in evaluation mode.
@@ -143,12 +166,28 @@ def load_policy(
     address = address_for(network, given) if callable(network) else network
     file = delivered_file(Path(path).expanduser(), task)
     with giving(given):
-        return load_agent(file, network=address, weights_only=weights_only).actor().to(device).eval()
+        return load_actor(file, lambda agent: agent.to(device), address, weights_only).eval()
 
 
 def _read_policy(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors, details = read_tensors(path, "policy", FORMAT_VERSION)
     return tensors, _FORMAT_1 | details
+
+
+def _spaces(details: dict[str, Any]) -> Spaces:
+    return Spaces(tuple(details["frame"]), details["actions"])
+
+
+def _experts(
+    tensors: dict[str, Tensor], details: dict[str, Any]
+) -> dict[Any, tuple[dict[str, Tensor], dict[str, Any]]]:
+    """By task, each as if it had a file of its own."""
+    listed = enumerate(details.get("experts", ()))
+    return {each["task"]: (_under(f"experts.{index}.", tensors), details | each) for index, each in listed}
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
 
 
 def _by_name(policy: nn.Module) -> nn.ModuleDict:

@@ -1,6 +1,6 @@
 """Sampling a memory from inside a compiled loss.
 
-A memory's generator and its WebP decoder cannot be traced, so the graph holds one operator that calls them.
+A memory's generator and its image decoder cannot be traced, so the graph holds one operator that calls them.
 """
 
 from typing import Protocol

@@ -16,7 +16,15 @@ from fmal_torchrl.core.modules import copy_of, flags_of, set_flags
 from fmal_torchrl.core.seeding import derive_seed, seed_all
 from fmal_torchrl.methods.names import is_built_in
 from fmal_torchrl.models.agent import Agent
-from fmal_torchrl.models.policy_file import behaviour, boundary_file, is_whole, read_weights, save_policy, stage_file
+from fmal_torchrl.models.policy_file import (
+    behaviour,
+    boundary_file,
+    is_whole,
+    load_actor,
+    read_weights,
+    save_policy,
+    stage_file,
+)
 from fmal_torchrl.results.results import Evaluation
 from fmal_torchrl.training.experiment import Experiment
 from fmal_torchrl.training.state import RunState
@@ -90,9 +98,8 @@ class Boundary:
         if len(self._trained) == len(self._results.sequence) and not self._file.exists():
             copy_file(state.out / "policy.safetensors", self._file)  # Up to format 2, only this one was delivered.
         if found := self._file.exists() and is_whole(self._file):
-            agent = copy_of(state.method.evaluated())
-            agent.load_state_dict(agent.state_dict() | read_weights(self._file))
-            self._evaluate(evaluation, agent.actor())
+            placed = partial(self._run.hardware.placed, method=self._run.config.method)
+            self._evaluate(evaluation, load_actor(self._file, placed, state.agent.network))
         return found
 
     def _evaluate(self, evaluation: Evaluation, policy: Actor | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmal_torchrl.core.files import DamagedFileError, read_tensors, write_tensors
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _KEPT = 2
 
 

@@ -10,7 +10,6 @@ from fmal_torchrl.envs.fitting_in import common_spaces
 from fmal_torchrl.envs.games import Games, spaces_of
 from fmal_torchrl.envs.procgen.engines import engine_name
 from fmal_torchrl.methods.combination import Combination
-from fmal_torchrl.methods.names import is_built_in
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.results.results import Results, Setup
 from fmal_torchrl.training.checkpoints import Checkpoints
@@ -42,9 +41,7 @@ def assemble(config: RunConfig, begun_with: Setup | None = None) -> Experiment:
     engine = engine_name(config.engine, begun_with.get("engine", "envpool")) if has_procgen else None
     spaces = common_spaces(spaces_of(tasks, engine), config.resize, config.actions)
     seed_all(derive_seed(config.seed, "weights"))
-    agent = Agent(config.network, spaces, hardware.precision).to(hardware.device)
-    if is_built_in(config.method):  # A user's method may look inside the CNN.
-        hardware.fastest(agent)
+    agent = hardware.placed(Agent(config.network, spaces), config.method)
     steps_per_task = config.rollouts_per_task * config.ppo.rollout_size
     results = Results(list(tasks), [name for name, _ in sequence], list(tasks.values()), steps_per_task, spaces=spaces)
     games = Games(config.seed, engine, hardware.device, spaces, config.episode_limit, results.cut_episodes)

@@ -13,6 +13,7 @@ import torch
 
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.core.spaces import Spaces
+from fmal_torchrl.methods.names import is_built_in
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.models.cnns import NETWORKS, Network
 from fmal_torchrl.models.onednn import gains_from_onednn
@@ -43,6 +44,11 @@ class Hardware:
         """Move ``agent`` to this device and its fastest kernels. See :class:`Cnn` for what those rule out."""
         agent.cnn.on_onednn = self.can_use_onednn(agent.to(self.device))
         return agent
+
+    def placed(self, agent: Agent, method: str) -> Agent:
+        """``agent`` as a run of this method computes. A user's method may look inside the CNN."""
+        agent.compute_in(self.precision)
+        return self.fastest(agent) if is_built_in(method) else agent.to(self.device)
 
     def can_use_onednn(self, agent: Agent) -> bool:
         has_kernels = self.precision == torch.float32 or _has_fast_bf16(self.device)

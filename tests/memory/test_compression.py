@@ -9,6 +9,7 @@ from toys import SHAPE, ClockEnv, convnet, make_actor, random_states
 
 from fmal_torchrl import FeatureAttentionLoss, FeatureMatchingLoss, TaskMemory
 from fmal_torchrl.envs import make_procgen
+from fmal_torchrl.memory import compression
 from fmal_torchrl.memory.compression import compress_frames, decompress_frames
 
 
@@ -25,12 +26,34 @@ def test_procgen_frames_come_back_closer_with_more_bytes():
     assert middling < frames.float().std() / 2
 
 
+def test_colours_that_webp_would_blur_are_kept_and_no_frame_is_worse_for_it(monkeypatch):
+    frames = torch.cat([make_procgen(game).reset()["pixels"] for game in ("starpilot", "fruitbot", "coinrun")])
+    sizes = (384, 600, 2000)
+    kept = torch.tensor([[error(frame[None], size) for frame in frames] for size in sizes])
+    monkeypatch.setattr(compression, "LEAST_FOR_AVIF", 10**6)
+    in_webp = torch.tensor([[error(frame[None], size) for frame in frames] for size in sizes])
+    assert kept[0].equal(in_webp[0])
+    assert (kept <= in_webp).all()
+    assert (kept[2] < 0.85 * in_webp[2]).all()
+
+
+def test_an_avif_file_opens_after_any_padding():
+    stripes = torch.eye(3).byte().repeat(1, 4)[None, :, None].expand(1, 3, 8, 12) * 255
+    code = compress_frames(TensorDict(pixels=stripes, batch_size=[1]), 2000)["webp", "pixels"]
+    assert Image.open(io.BytesIO(code[0, 4:].numpy().tobytes())).format == "AVIF"
+    length = int(code[0].nonzero().max()) + 1
+    for padding in range(17):
+        padded = TensorDict({("webp", "pixels"): code[:, : length + padding]}, [1])
+        assert (decompress_frames(padded)["pixels"].float() - stripes).abs().max() < 4
+
+
+@pytest.mark.parametrize("frame_bytes", [100, 600])
 @pytest.mark.parametrize("seed", range(4))
-def test_any_frame_fits_and_keeps_its_shape(seed):
+def test_any_frame_fits_and_keeps_its_shape(seed, frame_bytes):
     torch.manual_seed(seed)
     height, width = torch.randint(1, 200, (2,)).tolist()
     noise = 255 * torch.randint(2, (2, 3, height, width), dtype=torch.uint8)
-    assert error(noise, 100) < 255
+    assert error(noise, frame_bytes) < 255
 
 
 def test_a_code_is_a_webp_file_after_its_size():

@@ -11,8 +11,8 @@ from toys import ClockEnv, FunctionalNet, filled_memory, level_and_time, make_ac
 from fmal_torchrl import FeatureAttentionLoss, TaskMemory
 from fmal_torchrl.core.files import write_tensors
 from fmal_torchrl.core.frames import pack_frames, unpack_frames
+from fmal_torchrl.memory.packing import unpack_network
 from fmal_torchrl.memory.recording import _draw_round
-from fmal_torchrl.memory.teachers import restore_teacher
 from fmal_torchrl.objectives.actor import actor_logits
 
 
@@ -162,7 +162,7 @@ def test_format_2_opens():
     # Its frames are of one grey each: 0, 40 and 80 for the first task, then 0 and 40.
     assert memory["pixels"].float().mean((1, 2, 3)).tolist() == pytest.approx([0, 40, 80, 0, 40], abs=2)
     assert memory.sample(4)["attention_map"].shape == (4, 4, 4)
-    teacher = restore_teacher(memory.teachers[2], make_actor(tiny_net()))
+    teacher = unpack_network(memory.teachers[2], make_actor(tiny_net()))
     torch.testing.assert_close(actor_logits(teacher, memory[3:], "logits"), memory[3:]["logits"], atol=0.03, rtol=0)
 
 

@@ -24,6 +24,7 @@ ROOMY["pnc"] = "memory.budget=12MB", "steps_per_task=1024"
 EXPECTED = {
     "fmal_plus": (set(), pytest.approx(78 * STATE, abs=2 * STATE), "finetune"),  # Teachers displace whole rows.
     "fam+fmal_plus": ({"fam"}, pytest.approx(78 * STATE, abs=2 * STATE), "fam+fmal_plus unadapted"),
+    "experts": (set(), pytest.approx(2 * ACTOR / 9, rel=0.1), "finetune"),
     "fmal": ({"fam"}, 78 * STATE, "fam"),
     "finetune": (set(), 0, None),
     "fam": ({"fam"}, 78 * STATE, None),
@@ -82,6 +83,14 @@ def test_with_compressed_frames_a_method_keeps_only_what_it_reads(method, row, t
     assert finished.results.memory_bytes % row == 0
     assert 20_000 - 2 * row < finished.results.memory_bytes <= 20_000
     assert experiment(tmp_path, *words).state.method.nbytes == finished.method.nbytes
+
+
+@pytest.mark.parametrize(
+    ("method", "frame_bytes", "marked"), [("der", 600, True), ("lm", 599, False), ("experts", 600, False)]
+)
+def test_runs_with_avif_frames_say_so_in_their_settings(method, frame_bytes, marked, tmp_path):
+    built = experiment(tmp_path, f"method={method}", f"memory.frame_bytes={frame_bytes}")
+    assert ("memory.avif" in built.state.method.describe(built.state.results.sequence)["settings"]) == marked
 
 
 def test_a_specialist_is_untouched_by_other_tasks(tmp_path):

@@ -17,7 +17,6 @@ from fmal_torchrl import TaskMemory, load_policy, recipe
 from fmal_torchrl.cli import evaluate, report
 from fmal_torchrl.cli.train import main
 from fmal_torchrl.config.reading import build_config
-from fmal_torchrl.models.policy_file import load_agent
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.ppo import make_ppo_loss
@@ -39,6 +38,7 @@ WORDS = {
     "mas": ["mas.alpha=10"],
     "lwf": ["lwf.alpha=3"],
     "pnc": ["ewc.alpha=1e7", "steps_per_task=6144"],
+    "experts": ["memory.budget=100kB"],
     "packnet": [],
     "progressive": [],
 }
@@ -64,7 +64,7 @@ def test_it_keeps_more_than_fine_tuning(tmp_path, method, forgotten):
     results = run(tmp_path, *LEARNING, f"method={method}", *WORDS[method])[0].results
     first, second = results.evaluations[-1].train
     assert first > forgotten(results.steps_per_task) + 0.25
-    assert second > 0.5 or method not in ("gem", "agem", "der", "packnet", "progressive")  # The others must choose.
+    assert second > 0.5 or method not in ("gem", "agem", "der", "experts", "packnet", "progressive")
     assert results.told_task == (method in ("packnet", "progressive"))
     assert not results.over_budget
 
@@ -90,10 +90,9 @@ def test_it_resumes_with_all_its_state_and_extends(tmp_path, method):
     assert comparable(resumed.state.state_dict()) == comparable(longer.state.state_dict())
     results = learn(resumed).results
     assert weights(tmp_path / "three/stages/2.safetensors").equal(weights(tmp_path / "whole/stages/2.safetensors"))
-    assert (results.evaluations[:3], results.memory_bytes) == (
-        whole.results.evaluations[:3],
-        whole.results.memory_bytes,
-    )
+    assert results.evaluations[:3] == whole.results.evaluations[:3]
+    # An expert is deflated, so its size varies with the weights.
+    assert results.memory_bytes == pytest.approx(whole.results.memory_bytes, abs=500 * (method == "experts"))
     assert stopped[0] | {"steps_per_second": 0} == updates[4] | {"steps_per_second": 0}
 
 
@@ -108,8 +107,7 @@ def test_an_old_tasks_logits_are_bit_identical_after_later_tasks(tmp_path, metho
     state, _ = run(tmp_path, *THREE, f"method={method}", "steps_per_task=1024", "packnet.retrain_share=0.5", *words)
     sequence, address = state.results.sequence, f"{GAMES}:cnn"
     then = [
-        logits(load_agent(tmp_path / f"stages/{n + 1}.safetensors", network=address).actor())
-        for n in range(len(sequence))
+        logits(load_policy(tmp_path / f"stages/{n + 1}.safetensors", network=address)) for n in range(len(sequence))
     ]
     for count, expected in enumerate(then, 1):
         assert logits(state.method.recall(count).actor()).equal(expected)
@@ -236,6 +234,16 @@ def release_0_5(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tasks = f"tasks=[{{game:{GAMES}:Cue,size:3}},{{game:{GAMES}:Cue,size:3,task:1}}]"
     return [tasks, f"network={GAMES}:cnn", "edited_code=accept"]
+
+
+def test_a_run_of_release_0_6_opens_and_goes_on(release_0_5, tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "data/release_0_6/runs.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    old, tasks = TaskMemory().load("fmal"), release_0_5[0][:-1] + f",{{game:{GAMES}:Cue,size:3,task:2}}]"
+    assert load_policy("fmal", network=cnn)(old[:])["logits"].isfinite().all()
+    main([*release_0_5[1:], tasks, "continue_from=fmal", "out=longer"])
+    assert Results.load(Path("longer")).deliveries[1].train[:2] == Results.load(Path("fmal")).evaluations[-1].train
+    assert (TaskMemory().load("longer")[:2] == old[:2]).all()
 
 
 def test_an_unfinished_der_ends_under_the_new_definition_and_is_never_pooled(release_0_5, capsys):

@@ -160,7 +160,7 @@ def test_an_option_that_has_had_no_effect_may_change(tmp_path, store, minibatch,
 def test_a_failing_figure_costs_nothing_else(tmp_path, store, monkeypatch, capsys):
     monkeypatch.setattr(run_analysis, "save_measures", lambda *_: 1 / 0)
     sizes = iter([9, 30_000])  # Teachers of these sizes leave the two tasks unequal numbers of states.
-    monkeypatch.setattr(task_memory, "make_teacher", lambda *_: torch.zeros(next(sizes)).byte())
+    monkeypatch.setattr(task_memory, "pack_network", lambda *_: torch.zeros(next(sizes)).byte())
     monkeypatch.setattr(Consolidation, "conclude", lambda self, actor, *_: actor)
     results = train(tmp_path, "method=fmal_plus", "memory.budget=300kB", "analysis.states=64")
     assert len(set(TaskMemory().load(tmp_path).sizes.values())) == 2

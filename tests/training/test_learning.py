@@ -4,7 +4,7 @@ import pytest
 from quick import GAMES, TOY, run
 
 from fmal_torchrl import FeatureAttentionLoss
-from fmal_torchrl.memory.teachers import restore_teacher
+from fmal_torchrl.memory.packing import unpack_network
 
 LEARNING = [*TOY, "steps_per_task=4096", "ppo.lr=3e-3", "ppo.epochs=2", "ppo.gamma=0", "eval.episodes=64"]
 LEARNING += ["adapt.steps=300", "adapt.lr=0.01", "adapt.batch_size=32", "fam.alpha=0.03"]
@@ -46,7 +46,7 @@ def test_a_task_that_returns_gets_the_logits_and_teacher_of_its_newest_network(t
     state, _ = run(tmp_path, *words)
     memory, name = state.method.memory, state.results.tasks[0]
     rows = memory[: memory.sizes[name]]
-    teacher = restore_teacher(memory.teachers[name], state.agent.actor())
+    teacher = unpack_network(memory.teachers[name], state.agent.actor())
     stale, newest, taught = (
         actor(rows.select("pixels"))["logits"]
         for actor in (state.agent_after(1).actor(), state.agent_after(3).actor(), teacher)

@@ -1,10 +1,11 @@
-"""A task's network in a few percent of its bytes, to label states that the memory does not hold.
+"""A task's network in a few percent of its bytes.
 
-A teacher is a deflated safetensors file. Its weights are rounded to small integers, and its largest dense layer is
-a sum of components in order of importance, so that dropping the last ones makes it smaller.
+A packed network is a deflated safetensors file. Its weights are rounded to small integers, and its largest dense
+layer is a sum of components in order of importance, so that dropping the last ones makes it smaller.
 """
 
 import bisect
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,11 +25,51 @@ FITTED_STATES = 2048
 # Rounding steps, as shares of a row's root mean square. Errors average out over a component's many inputs.
 _STEP, _INPUT_STEP = 0.15, 0.7
 _LEAST_COMPONENTS = 6
+_DEFLATED_AT_WORST = 1.01
 _CHUNK = 256
 
 
-def make_teacher(policy: TensorDictModuleBase, states: TensorDictBase, room: int) -> Tensor | None:
+def fitted_states(episodes: int) -> int:
+    """How many states to draw from that many episodes for :func:`pack_network`."""
+    return min(FITTED_STATES, 16 * episodes)
+
+
+def pack_network(policy: TensorDictModuleBase, states: TensorDictBase, room: int) -> Tensor | None:
     """At most ``room`` bytes that act as ``policy`` does near ``states``, or None if that is too few."""
+    return _fit(_parts(policy, states), room)
+
+
+def least_room(policy: TensorDictModuleBase, states: TensorDictBase) -> int:
+    """Room that is enough for any weights in this policy's layers, even ones that do not deflate."""
+    return math.ceil(_DEFLATED_AT_WORST * len(_file(_parts(policy, states), _LEAST_COMPONENTS)))
+
+
+def shrink_packed(packed: Tensor, room: int) -> Tensor | None:
+    return packed if len(packed) <= room else _fit(_inflate(packed), room)
+
+
+def unpack_network(packed: Tensor, actor: TensorDictModuleBase) -> TensorDictModuleBase:
+    """A copy of ``actor``, which must have the packed network's layers, with that network's weights."""
+    restored, parts, weights = copy_of(actor), _inflate(packed), {}
+    for key, values in parts.items():
+        kind, _, name = key.partition("/")
+        if kind == "exact":
+            weights[name] = values
+        elif kind == "codes":
+            weights[name] = values * parts[f"steps/{name}"]
+        elif kind == "mean":
+            outputs = (parts["component/outputs"] * parts["component/output_steps"]).T
+            weights[f"{name}.weight"] = outputs @ (parts["component/inputs"] * parts["component/input_steps"])
+            weights[f"{name}.bias"] = values - outputs @ parts["component/means"]
+    targets = _tensors(restored)
+    if {name: each.shape for name, each in targets.items()} != {name: each.shape for name, each in weights.items()}:
+        raise ValueError("The memory's networks were packed from an actor with other layers than this one's.")
+    for name, values in targets.items():
+        values.copy_(weights[name])
+    return restored
+
+
+def _parts(policy: TensorDictModuleBase, states: TensorDictBase) -> dict[str, Tensor]:
     rounded, weights, parts = copy_of(policy), dict(policy.named_parameters()), {}
     for name, values in _tensors(rounded).items():
         if name in weights and values.ndim > 1 and values[0].numel() > 1:
@@ -43,32 +84,7 @@ def make_teacher(policy: TensorDictModuleBase, states: TensorDictBase, room: int
         del parts[f"codes/{largest}.weight"], parts[f"steps/{largest}.weight"], parts[f"exact/{largest}.bias"]
         parts |= _components(dense[largest], inputs, effect, _observe(rounded, largest, states)[0].mean(0))
         parts[f"mean/{largest}"] = parts.pop("mean")
-    return _fit({name: values.to("cpu", memory_format=torch.contiguous_format) for name, values in parts.items()}, room)
-
-
-def shrink_teacher(teacher: Tensor, room: int) -> Tensor | None:
-    return teacher if len(teacher) <= room else _fit(_inflate(teacher), room)
-
-
-def restore_teacher(teacher: Tensor, actor: TensorDictModuleBase) -> TensorDictModuleBase:
-    """A copy of ``actor``, which must have the teacher's layers, with the teacher's weights."""
-    restored, parts, weights = copy_of(actor), _inflate(teacher), {}
-    for key, values in parts.items():
-        kind, _, name = key.partition("/")
-        if kind == "exact":
-            weights[name] = values
-        elif kind == "codes":
-            weights[name] = values * parts[f"steps/{name}"]
-        elif kind == "mean":
-            outputs = (parts["component/outputs"] * parts["component/output_steps"]).T
-            weights[f"{name}.weight"] = outputs @ (parts["component/inputs"] * parts["component/input_steps"])
-            weights[f"{name}.bias"] = values - outputs @ parts["component/means"]
-    targets = _tensors(restored)
-    if {name: each.shape for name, each in targets.items()} != {name: each.shape for name, each in weights.items()}:
-        raise ValueError("The memory's teachers were recorded from an actor with other layers than this one's.")
-    for name, values in targets.items():
-        values.copy_(weights[name])
-    return restored
+    return {name: values.to("cpu", memory_format=torch.contiguous_format) for name, values in parts.items()}
 
 
 class _Watching(TorchFunctionMode):
@@ -143,10 +159,9 @@ def _fit(parts: dict[str, Tensor], room: int) -> Tensor | None:
     """The file with the most components that fits."""
 
     def deflate(count: int) -> bytes:
-        kept = {name: values[:count] if name.startswith("component/") else values for name, values in parts.items()}
         # The integers have no repeats to find, and short blocks let each layer have a code of its own.
         coder = zlib.compressobj(memLevel=6, strategy=zlib.Z_HUFFMAN_ONLY)
-        return coder.compress(save({name: values.clone() for name, values in kept.items()})) + coder.flush()
+        return coder.compress(_file(parts, count)) + coder.flush()
 
     most = len(parts.get("component/means", ()))
     counts = range(min(_LEAST_COMPONENTS, most), most + 1)
@@ -154,8 +169,13 @@ def _fit(parts: dict[str, Tensor], room: int) -> Tensor | None:
     return torch.frombuffer(bytearray(deflate(counts[fitting - 1])), dtype=torch.uint8) if fitting else None
 
 
-def _inflate(teacher: Tensor) -> dict[str, Tensor]:
-    return load(zlib.decompress(teacher.numpy().tobytes()))
+def _file(parts: dict[str, Tensor], components: int) -> bytes:
+    kept = {name: values[:components] if name.startswith("component/") else values for name, values in parts.items()}
+    return save({name: values.clone() for name, values in kept.items()})
+
+
+def _inflate(packed: Tensor) -> dict[str, Tensor]:
+    return load(zlib.decompress(packed.numpy().tobytes()))
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

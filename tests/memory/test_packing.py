@@ -5,8 +5,8 @@ from toys import NETWORKS, ClockEnv, FunctionalNet, make_actor, perturb, random_
 from fmal_torchrl import TaskMemory
 from fmal_torchrl.envs import make_procgen
 from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.memory.packing import pack_network, shrink_packed, unpack_network
 from fmal_torchrl.memory.recording import draw_states
-from fmal_torchrl.memory.teachers import make_teacher, restore_teacher, shrink_teacher
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.objectives.actor import actor_logits
 
@@ -14,32 +14,32 @@ from fmal_torchrl.objectives.actor import actor_logits
 def error(teacher, actor, states):
     """As a share of how much the logits vary between states."""
     with torch.no_grad():
-        true, taught = (actor_logits(each, states, "logits") for each in (actor, restore_teacher(teacher, actor)))
+        true, taught = (actor_logits(each, states, "logits") for each in (actor, unpack_network(teacher, actor)))
     return (taught - true).square().mean() / true.var(0).mean()
 
 
 @pytest.mark.parametrize("network", NETWORKS)
 def test_a_teacher_acts_as_its_network_on_new_states(network):
     actor, states = make_actor(network()), random_states(300)
-    teacher = make_teacher(actor, states, 10**6)
+    teacher = pack_network(actor, states, 10**6)
     assert error(teacher, actor, random_states(300)) < 0.25
     perturb(other := make_actor(network()))
-    assert all(map(torch.equal, *(restore_teacher(teacher, each).parameters() for each in (actor, other)), strict=True))
+    assert all(map(torch.equal, *(unpack_network(teacher, each).parameters() for each in (actor, other)), strict=True))
 
 
 @pytest.mark.parametrize("network", ["small", "impala"])
 def test_a_smaller_teacher_is_rougher_and_one_too_small_is_dropped(network, short_episodes):
     actor = Agent(network, SPACES).actor()
     states = draw_states(actor, make_procgen("starpilot", num_envs=16), 128, 16)
-    whole = make_teacher(actor, states, 10**7)
+    whole = pack_network(actor, states, 10**7)
     assert len(whole) < sum(each.nbytes for each in actor.parameters()) / 7
-    rough = shrink_teacher(whole, room := len(whole) // (8 if network == "small" else 3))
+    rough = shrink_packed(whole, room := len(whole) // (8 if network == "small" else 3))
     assert 0.9 * room < len(rough) <= room
-    assert rough.equal(make_teacher(actor, states, room))
+    assert rough.equal(pack_network(actor, states, room))
     # A teacher labels new states. On the few that it was fitted to, components past their rank add only rounding.
     new = draw_states(actor, make_procgen("starpilot", num_envs=16, seed=1), 256, 16)
     assert 1.2 * error(whole, actor, new) < error(rough, actor, new) < 1
-    assert shrink_teacher(rough, 5000) is None
+    assert shrink_packed(rough, 5000) is None
 
 
 def test_teachers_take_the_place_of_states(tmp_path, recwarn):
@@ -62,7 +62,7 @@ def test_constants_of_a_network_stay_exact():
     network.register_buffer("mean", torch.rand(3, 2, 2))
     network.scale = torch.nn.Parameter(torch.rand(3, 1, 1))
     actor = make_actor(network)
-    restored = restore_teacher(make_teacher(actor, random_states(8), 10**6), actor).module[0].module
+    restored = unpack_network(pack_network(actor, random_states(8), 10**6), actor).module[0].module
     assert restored.mean.equal(network.mean)
     assert restored.scale.equal(network.scale)
 
@@ -71,4 +71,4 @@ def test_a_teacher_of_another_network_is_refused():
     memory = TaskMemory(40, teacher_share=0.5)
     memory.record(make_actor(), ClockEnv([60] * 40), "a", episodes=4)
     with pytest.raises(ValueError, match="other layers"):
-        restore_teacher(memory.teachers["a"], make_actor(FunctionalNet()))
+        unpack_network(memory.teachers["a"], make_actor(FunctionalNet()))
