@@ -1,7 +1,6 @@
 """The parts of speed.py that start a command."""
 
 import json
-import math
 import shlex
 import statistics
 import sys
@@ -18,7 +17,7 @@ from fmal_torchrl.models.policy_file import read_weights
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import stored_config
 from fmal_torchrl.training.checkpoints import Checkpoints
-from fmal_torchrl.training.evaluator import play
+from fmal_torchrl.training.evaluator import play, plays_in_full
 from fmal_torchrl.training.experiment import assemble
 
 
@@ -55,8 +54,10 @@ def _with_30_tasks(out: Path, setup: Setup, tasks: int = 30) -> Comparison:
 
     works = {"full": partial(play_all, config.eval.episodes), "few": partial(play_all, config.eval.periodic_episodes)}
     times, count = milliseconds(works, setup.repeats, warm_up=False), len(results.tasks)
-    rows = len(results.of_kind("periodic")) // count * tasks + tasks - 1
-    full, few = 3 * tasks, rows * tasks + math.comb(tasks, 2)  # In full: untrained, the last learner, and final.
+    names = [*map(str, range(tasks))]
+    # The learner plays every task, and each delivered policy those so far.
+    entries = [plays_in_full(names, done, name) for done in range(tasks + 1) for name in names + names[:done]]
+    full, few = sum(entries), entries.count(False) + len(results.of_kind("periodic")) // count * tasks**2
     minutes = [(full * a + few * b) / count / 60_000 for a, b in zip(times["full"], times["few"], strict=True)]
     rest = (sum(results.seconds.values()) - results.seconds["evaluation"]) / count * tasks / 60
     whole = [each + rest for each in minutes]

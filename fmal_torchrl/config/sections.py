@@ -51,7 +51,7 @@ class EvalConfig:
     every: int = option(1_000_000, "Steps between evaluations within a task; 0 for none.")
     periodic_episodes: int = option(
         32,
-        f"Episodes in those evaluations, and with over {MANY_TASKS} tasks after each but the last.",
+        f"Episodes in those evaluations. With over {MANY_TASKS} tasks, also after a task where no metric reads them.",
         low=2,
         high=MOST_EPISODES,
     )

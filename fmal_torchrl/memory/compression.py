@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import AvifImagePlugin, Image
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -19,7 +19,6 @@ LEAST_FRAME_BYTES = 100
 LEAST_FOR_AVIF = 600
 _WEBP_QUALITIES = (95, 90, 80, 70, 60, 50, 40, 30, 24, 18, 14, 10, 7, 5, 3, 2, 1, 0)
 _AVIF_QUALITIES = range(100, -1, -4)
-_FORMATS = ["WEBP", "AVIF"]
 _CACHED_FRAMES = 4096
 
 
@@ -100,9 +99,18 @@ def _decode(code: bytes) -> np.ndarray:
     """As ``[H, W, C]``."""
     first, second, width, height = np.frombuffer(code[:8], "<u2").tolist()
     if first:
-        return np.asarray(Image.open(io.BytesIO(code[4:]), formats=_FORMATS).resize((first, second)))
-    sheet = Image.open(io.BytesIO(code[8:]), formats=_FORMATS).convert("L").resize((width, second * height))
+        return np.asarray(_opened(code[4:]).resize((first, second)))
+    sheet = _opened(code[8:]).convert("L").resize((width, second * height))
     return np.asarray(sheet).reshape(second, height, width).transpose(1, 2, 0)
+
+
+def _opened(file: bytes) -> Image.Image:
+    # Pillow would start a thread on every core for each small frame, and has only this setting against it.
+    threads, AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS, 1
+    try:
+        return Image.open(io.BytesIO(file), formats=["WEBP", "AVIF"])
+    finally:
+        AvifImagePlugin.DEFAULT_MAX_THREADS = threads
 
 
 _decoded = functools.lru_cache(_CACHED_FRAMES)(_decode)

@@ -1,15 +1,16 @@
 """A packed network for each task, and the policy that chooses among them by the frame."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from fmal_torchrl.core.checks import whole_number
-from fmal_torchrl.core.frames import take_rows
+from fmal_torchrl.core.frames import take_rows, unpack_frames
 from fmal_torchrl.core.modules import device_of, evaluating, plain_modes, require_keys
 from fmal_torchrl.memory.packing import FITTED_STATES, least_room, pack_network, shrink_packed, unpack_network
 from fmal_torchrl.memory.router import Router, Summary, blank_summary, with_task
@@ -27,12 +28,12 @@ class RoutedActor(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         states = tensordict.select(*self.in_keys).reshape(-1)
-        written = self.by_expert(states, lambda expert, rows: expert(rows).select(*self.out_keys))
+        written = self.by_expert(states, lambda expert, rows: expert(rows).select(*self.out_keys, strict=False))
         return tensordict.update(written.reshape(tensordict.shape) if tensordict.ndim else written[0])
 
     def route(self, states: TensorDictBase) -> torch.Tensor:
         """For each state of a flat batch, its expert's index in :attr:`tasks`."""
-        return self.router(states[_frame_key(self, states)])
+        return self.router(_frames(self, states))
 
     def by_expert(self, states: TensorDictBase, act: Callable[[Any, TensorDictBase], TensorDictBase]) -> TensorDictBase:
         """``act(expert, rows)`` on each expert's rows of a flat batch, joined in the batch's order."""
@@ -72,8 +73,9 @@ class ExpertMemory:
         """
         find_logits_key(actor)
         require_keys(states, [*actor.in_keys, "action"], "Pass what draw_states() returns")
-        states, tasks = states.reshape(-1)[:FITTED_STATES], list(dict.fromkeys([*self.tasks, task]))
-        frames = states[_frame_key(actor, states)]
+        states = states.reshape(-1)[:: math.ceil(states.numel() / FITTED_STATES)]
+        tasks = list(dict.fromkeys([*self.tasks, task]))
+        frames = _frames(actor, states)
         with plain_modes(device_of(actor)), evaluating(actor):
             summary = with_task(self._summary or blank_summary(frames), tasks.index(task), frames)
             room = (self.budget - sum(values.nbytes for values in summary.values())) // len(tasks)
@@ -100,12 +102,14 @@ class ExpertMemory:
         return {"version": 1, "packed": dict(self._packed), "router": dict(self._summary)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._packed, self._summary = dict(state_dict["packed"]), dict(state_dict["router"])
+        self._packed, self._summary = (
+            {key: values.cpu() for key, values in state_dict[part].items()} for part in ("packed", "router")
+        )
 
 
 def sure_budget(actor: TensorDictModuleBase, states: TensorDictBase, tasks: int) -> int:
     """Bytes that hold the roughest experts of this many tasks, whatever their weights turn out to be."""
-    frames = states[_frame_key(actor, states)][:1]
+    frames = _frames(actor, states)[:1]
     shared, with_one = (
         sum(values.nbytes for values in summary.values())
         for summary in (blank_summary(frames), with_task(blank_summary(frames), 0, frames))
@@ -113,7 +117,7 @@ def sure_budget(actor: TensorDictModuleBase, states: TensorDictBase, tasks: int)
     return shared + tasks * (with_one - shared + least_room(actor, states))
 
 
-def _frame_key(actor: TensorDictModuleBase, states: TensorDictBase) -> NestedKey:
+def _frames(actor: TensorDictModuleBase, states: TensorDictBase) -> torch.Tensor:
     if not (images := [key for key in actor.in_keys if states[key].ndim == 4]):
         raise ValueError(f"The router reads an image [C, H, W], and the actor's inputs {actor.in_keys} have none.")
-    return images[0]
+    return unpack_frames(states)[images[0]]

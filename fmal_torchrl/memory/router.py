@@ -53,20 +53,26 @@ class Router(nn.Module):
     """Maps frames ``[B, C, H, W]`` to the index of the likeliest task. Its ``state_dict()`` is its summary."""
 
     means: Tensor
+    factors: Tensor
     whitening: Tensor
     log_volumes: Tensor
 
     def __init__(self, summary: Mapping[str, Tensor]) -> None:
         super().__init__()
         for name, values in summary.items():
-            self.register_buffer(name, values)
+            self.register_buffer(name, values.clone())
+        self._derive()
+        self.register_load_state_dict_post_hook(Router._derive)
+
+    def _derive(self, *_: object) -> None:
         factors = torch.zeros(len(self.means), _TRAITS, _TRAITS).double()
-        factors[:, *torch.tril_indices(_TRAITS, _TRAITS)] = summary["factors"].double()
+        factors[:, *torch.tril_indices(_TRAITS, _TRAITS)] = self.factors.cpu().double()
         own = factors @ factors.mT
         pooled = own.mean(0)
         lower = torch.linalg.cholesky(own.lerp(pooled, _POOLED_SHARE) + _FLOOR * pooled.diag().mean() * _IDENTITY)
-        self.register_buffer("whitening", lower.inverse().mT.float(), persistent=False)
-        self.register_buffer("log_volumes", lower.diagonal(dim1=1, dim2=2).log().sum(1).float(), persistent=False)
+        log_volumes = lower.diagonal(dim1=1, dim2=2).log().sum(1)
+        for name, values in {"whitening": lower.inverse().mT, "log_volumes": log_volumes}.items():
+            self.register_buffer(name, values.to(self.means), persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
         with plain_modes(self.means.device):

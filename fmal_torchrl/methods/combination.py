@@ -16,10 +16,11 @@ from torchrl.objectives import LossModule
 from fmal_torchrl.core.modules import weight_bytes
 from fmal_torchrl.core.options import flatten
 from fmal_torchrl.core.user_code import identity
+from fmal_torchrl.memory.compression import LEAST_FOR_AVIF
 from fmal_torchrl.methods.attributes import Attributes
 from fmal_torchrl.methods.base import MakeEnv, Method, Run
 from fmal_torchrl.methods.budget import count_stores, divide_budget, replays
-from fmal_torchrl.methods.names import FINISHING, find_parts, name_of
+from fmal_torchrl.methods.names import FINISHING, find_parts, is_built_in, name_of
 from fmal_torchrl.methods.own_options import deciding_settings, declared
 from fmal_torchrl.methods.parameters import new_parameters
 from fmal_torchrl.methods.redefined import DEFINITIONS, carry_over, marks, renamed, trained_on
@@ -41,6 +42,7 @@ class Combination:
         self.concludes, self.recalls = overrides(kinds, "conclude"), overrides(kinds, "recall")
         self.starts_fresh = any(kind.starts_fresh for kind in kinds)
         self._definitions = {name: mark for name, mark in DEFINITIONS.items() if name in self._kinds}
+        self._always_had_avif = True  # Up to release 0.6.0, compressed frames could only be WebP.
         self.memory, share = divide_budget(config, kinds, agent, tasks)
         self.parts: dict[str, Method] = {}
         for name, own in declared(self._kinds).items():
@@ -131,7 +133,8 @@ class Combination:
                 stacklevel=1,
             )
         parts = {name: part.state_dict() for name, part in self.parts.items()}
-        return {"memory": self.memory.state_dict(), "parts": parts, "definitions": dict(self._definitions)}
+        history = {"definitions": dict(self._definitions), "avif": self._always_had_avif}
+        return {"memory": self.memory.state_dict(), "parts": parts, **history}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], steps: int = 0) -> None:
         # In a run with more tasks than the saved one, the fixed needs may leave fewer states.
@@ -139,6 +142,7 @@ class Combination:
         for name, state in state_dict["parts"].items():
             self.parts[identity(name)].load_state_dict(renamed(name, state))
         self._definitions = state_dict.get("definitions", dict.fromkeys(self._definitions, "1"))
+        self._always_had_avif = state_dict.get("avif", False)
         if "definitions" not in state_dict:
             carry_over(self.parts, self.memory, steps)
 
@@ -157,6 +161,9 @@ class Combination:
         settings = deciding_settings(self._config, kinds, self._kinds) | marks("+".join(kinds), self._definitions)
         if has_states and self.memory.teacher_share:
             settings["consolidate.teacher_share"] = self.memory.teacher_share
+        keeps_frames = "memory.frame_bytes" in settings or not is_built_in(name)
+        if keeps_frames and self._config.memory.frame_bytes >= LEAST_FOR_AVIF:
+            settings["memory.avif"] = self._always_had_avif or "partly"
         other_networks = 0 if self.recalls else len({self.network_for(task, sequence) for task in set(sequence)}) - 1
         kept = sum(self.parts[part].nbytes for part in kinds) + self.memory.nbytes * has_states
         kept += other_networks * weight_bytes(self._actor)

@@ -11,8 +11,8 @@ from fmal_torchrl.methods.budget import blank_state
 class Experts(Method):
     """Delivers all of them behind a router that sees only the frame, and so is never told the task."""
 
-    reads = ("memory.episodes",)
-    has_own_store = plain_first_task = True
+    reads = ("memory.budget", "memory.episodes")
+    plain_first_task = True
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)

@@ -5,7 +5,6 @@ from dataclasses import Field, field
 from typing import Any
 
 from fmal_torchrl.core.options import flatten, is_among
-from fmal_torchrl.memory.compression import LEAST_FOR_AVIF
 from fmal_torchrl.methods.base import Method
 from fmal_torchrl.methods.names import PARTS, find_parts, short_name
 
@@ -61,6 +60,4 @@ def deciding_settings(config: Any, parts: Parts, among: Parts | None = None) -> 
         read |= {*kind.reads, f"code.{name}", *(key for key, _ in own[name].values())}
         read |= _RECORDING if kind.stores_states else set()
         read |= {"memory.budget"} if kind.has_own_store else set()
-    settings = {key: value for key, value in flatten(config).items() if is_among(key, read)}
-    # This keeps such runs apart from those of releases that had only WebP.
-    return settings | ({"memory.avif": True} if settings.get("memory.frame_bytes", 0) >= LEAST_FOR_AVIF else {})
+    return {key: value for key, value in flatten(config).items() if is_among(key, read)}

@@ -105,20 +105,29 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def load_actor(
-    path: Path, placed: Callable[[Agent], Agent], network: str | None = None, weights_only: bool = False
+    path: Path,
+    placed: Callable[[Agent], Agent],
+    network: str | None = None,
+    weights_only: bool = False,
+    edited: bool = False,
 ) -> TensorDictModuleBase:
-    """The policy in a file, with each of its networks as ``placed`` returns it."""
+    """The policy in a file, with each network as ``placed`` returns it. An ``edited`` CNN may give other logits."""
     tensors, details = _read_policy(path)
     experts = _experts(tensors, details)
     actors = [
-        placed(_agent(path, *stored, network, weights_only)).actor()
+        placed(_agent(path, *stored, network, weights_only, edited)).actor()
         for stored in experts.values() or [(tensors, details)]
     ]
     return RoutedActor(Router(_under("router.", tensors)), actors, list(experts)) if experts else actors[0]
 
 
 def _agent(
-    path: Path, tensors: dict[str, Tensor], details: dict[str, Any], network: str | None, weights_only: bool = False
+    path: Path,
+    tensors: dict[str, Tensor],
+    details: dict[str, Any],
+    network: str | None,
+    weights_only: bool,
+    edited: bool,
 ) -> Agent:
     if not (details["whole"] or weights_only):
         raise ValueError(
@@ -136,7 +145,7 @@ def _agent(
         agent.load_state_dict(agent.value_output.state_dict(prefix="value_output.") | tensors)
     except RuntimeError as error:
         raise ValueError(f"The weights in {path} do not fit network={agent.network}: {error}") from error
-    if "logits" in details:
+    if "logits" in details and not edited:
         saved = torch.tensor(details["logits"])
         if not behaviour(agent.actor(), spaces)[:, :-1].allclose(saved, atol=1e-3 * saved.abs().max().item()):
             raise ValueError(f"network={network} takes the weights in {path}, but computes other logits with them.")

@@ -47,13 +47,18 @@ def learning_transfer(area: Array, reference: Array) -> float:
     return _mean((area - reference) / _clearly_positive(1 - reference))
 
 
+def first_pass(sequence: Sequence[object]) -> int:
+    """The number of trainings before the first that revisits a task."""
+    return next((stage for stage, task in enumerate(sequence) if task in sequence[:stage]), len(sequence))
+
+
 def cora_metrics(returns: Array, untrained: Array, sequence: Sequence[int], largest: Array) -> tuple[float, float]:
     """CORA's mean isolated forgetting and zero-shot transfer, up to the first training that revisits a task.
 
     ``largest`` is the largest absolute return seen on each task, in any seed of the method.
     """
     gains = 10 * np.diff(np.vstack([untrained, returns]), axis=0) / _clearly_positive(largest)
-    count = next((stage for stage, task in enumerate(sequence) if task in sequence[:stage]), len(sequence))
+    count = first_pass(sequence)
     forgetting = [-gains[stage, task] for stage in range(count) for task in sequence[:stage]]
     transfer = [gains[stage, task] for stage in range(count) for task in sequence[stage + 1 : count]]
     return _mean(forgetting), _mean(transfer)

@@ -17,38 +17,47 @@ from fmal_torchrl.methods.redefined import marks, outdated
 if TYPE_CHECKING:
     import pandas
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LEVEL_NAMES = {"train": "training levels", "unseen": "unseen levels"}
 type Setup = dict[str, Any]
 
 
 @dataclass
 class Evaluation:
-    """Mean returns and their standard errors, one per task, on training levels and on unseen ones.
+    """Mean returns, their standard errors and numbers of episodes, one per task, on training and unseen levels.
 
     None stands for what has not been measured, and for the unseen levels of a task without levels.
     """
 
     step: int
     kind: str  # "untrained", "periodic" or "after_task" of the learner; "delivered" or "final"
-    episodes: int
+    episodes: int  # The most that any task has.
     train: list[Any]
     train_error: list[Any]
     unseen: list[Any]
     unseen_error: list[Any]
+    train_episodes: list[Any] = field(default_factory=list)
+    unseen_episodes: list[Any] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not self.train_episodes:  # Up to format 3, all tasks had the same number.
+            self.train_episodes, self.unseen_episodes = (
+                [None if mean is None else self.episodes for mean in means] for means in (self.train, self.unseen)
+            )
 
     @classmethod
     def blank(cls, step: int, kind: str, tasks: int) -> Evaluation:
         return cls(step, kind, 0, *([None] * tasks for _ in range(4)))
 
     def enter(self, index: int, levels: str, returns: Tensor) -> None:
-        self.episodes = len(returns)
+        self.episodes = max(self.episodes, len(returns))
+        getattr(self, f"{levels}_episodes")[index] = len(returns)
         getattr(self, levels)[index] = returns.mean().item()
         getattr(self, f"{levels}_error")[index] = returns.std().item() / math.sqrt(len(returns))
 
     def take_over(self, other: Evaluation, index: int, levels: str) -> None:
-        self.episodes = other.episodes
-        for key in (levels, f"{levels}_error"):
+        self.episodes = max(self.episodes, other.episodes)
+        for key in (levels, f"{levels}_error", f"{levels}_episodes"):
             getattr(self, key)[index] = getattr(other, key)[index]
 
 
@@ -145,7 +154,7 @@ class Results:
 
 def episodes_in(evaluations: Iterable[Evaluation]) -> str:
     """As ``128 episodes`` or ``32 to 128 episodes``."""
-    fewest, *others = sorted({each.episodes for each in evaluations} - {0})
+    fewest, *others = sorted({count for each in evaluations for count in each.train_episodes if count})
     return f"{fewest} to {others[-1]} episodes" if others else f"{fewest} episodes"
 
 
@@ -159,10 +168,9 @@ def frame_of(runs: Sequence[Results], options: Sequence[str]) -> pandas.DataFram
         for each in sorted([*run.evaluations[:-1], *run.deliveries, run.evaluations[-1]], key=lambda each: each.step):
             when = {"kind": each.kind, "step": each.step, "tasks_trained": each.step // run.steps_per_task}
             for levels in LEVEL_NAMES:
-                for task, mean, error in zip(
-                    run.tasks, getattr(each, levels), getattr(each, f"{levels}_error"), strict=True
-                ):
-                    measured = {"task": task, "levels": levels, "mean": mean, "error": error, "episodes": each.episodes}
+                columns = (getattr(each, levels + suffix) for suffix in ("", "_error", "_episodes"))
+                for task, mean, error, episodes in zip(run.tasks, *columns, strict=True):
+                    measured = {"task": task, "levels": levels, "mean": mean, "error": error, "episodes": episodes}
                     yield from [about | when | measured] * (mean is not None)
 
     if unknown := [key for key in options if all(_option(run.config, key) is None for run in runs)]:

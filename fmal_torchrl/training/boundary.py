@@ -99,7 +99,8 @@ class Boundary:
             copy_file(state.out / "policy.safetensors", self._file)  # Up to format 2, only this one was delivered.
         if found := self._file.exists() and is_whole(self._file):
             placed = partial(self._run.hardware.placed, method=self._run.config.method)
-            self._evaluate(evaluation, load_actor(self._file, placed, state.agent.network))
+            # The run has already compared the user's code with its own.
+            self._evaluate(evaluation, load_actor(self._file, placed, state.agent.network, edited=True))
         return found
 
     def _evaluate(self, evaluation: Evaluation, policy: Actor | None) -> None:

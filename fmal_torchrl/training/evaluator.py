@@ -1,6 +1,6 @@
 """Measuring a run's policies."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from functools import cache
 
@@ -12,6 +12,7 @@ from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.envs.games import Games
 from fmal_torchrl.envs.tasks import Task, level_sets
 from fmal_torchrl.fitting.evaluation import episode_returns
+from fmal_torchrl.results.metrics import first_pass
 from fmal_torchrl.results.results import Evaluation
 from fmal_torchrl.training.state import RunState
 from fmal_torchrl.training.stopping import uninterrupted
@@ -23,6 +24,12 @@ def play(games: Games, policy: TensorDictModuleBase, task: Task, levels: str, ep
     seed = derive_seed(games.seed, *purpose)
     with private_random_stream(seed), closing(games.make_for_episodes(task, purpose, episodes)) as env:
         return episode_returns(policy, env, episodes, seed=seed, greedy=greedy)
+
+
+def plays_in_full(sequence: Sequence[str], trained: int, task: str) -> bool:
+    """Whether ``task`` gets all episodes after that many trainings: with many tasks, only where a metric reads it."""
+    is_end = trained in (0, first_pass(sequence), len(sequence))
+    return is_end or task in sequence[trained - 1 : trained + 1] or len(set(sequence)) <= MANY_TASKS
 
 
 class Evaluator:
@@ -65,16 +72,12 @@ class Evaluator:
         ]
 
     def measure(self, evaluation: Evaluation, entry: tuple[int, str, Task], policy: TensorDictModuleBase) -> None:
-        (index, levels, task), episodes = entry, self._episodes(evaluation)
-        with self._state.doing("evaluation", "evaluating"):
-            evaluation.enter(index, levels, play(self._games, policy, task, levels, episodes, self._config.greedy))
-
-    def _episodes(self, evaluation: Evaluation) -> int:
-        results, config = self._state.results, self._config
+        (index, levels, task), config, results = entry, self._config, self._state.results
         if evaluation.kind == "periodic":
-            return config.periodic_episodes
-        is_between = 0 < evaluation.step < len(results.sequence) * results.steps_per_task
-        # What a shorter run measured in full stays so when that run is extended.
-        if is_between and len(results.tasks) > MANY_TASKS and evaluation.episodes < config.episodes:
-            return min(config.periodic_episodes, config.episodes)
-        return config.episodes
+            episodes = config.periodic_episodes
+        elif plays_in_full(results.sequence, evaluation.step // results.steps_per_task, results.tasks[index]):
+            episodes = config.episodes
+        else:
+            episodes = min(config.periodic_episodes, config.episodes)
+        with self._state.doing("evaluation", "evaluating"):
+            evaluation.enter(index, levels, play(self._games, policy, task, levels, episodes, config.greedy))

@@ -88,7 +88,7 @@ class RunState:
         fresh = self.method.state_dict()
         # Later tasks must replay what they would have after the same training.
         fresh["memory"]["tensors"]["_generator"] = stored["method"]["memory"]["tensors"]["_generator"]
-        self.method.load_state_dict(fresh)
+        self.method.load_state_dict(fresh | {"avif": stored["method"].get("avif", False)})
         self.forget_deliveries()
         self.remembered = 0
         self.results.seconds.pop("recording", None)

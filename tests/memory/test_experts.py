@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from toys import NETWORKS, make_actor, perturb, random_states
 
-from fmal_torchrl import ExpertMemory
+from fmal_torchrl import ExpertMemory, TaskMemory
 from fmal_torchrl.envs import make_procgen
 from fmal_torchrl.memory.experts import sure_budget
 from fmal_torchrl.memory.router import Router, _traits, blank_summary, with_task
@@ -110,6 +110,25 @@ def test_a_task_without_room_is_refused_and_nothing_is_lost():
     with pytest.raises(ValueError, match="too small for 4 experts. Raise it to"):
         memory.add_task(actors[0], tinted(0), "one more")
     assert (len(memory.tasks), memory.nbytes) == (3, kept)
+
+
+def test_a_policy_takes_the_state_of_another_and_leaves_its_memory_alone():
+    (memory, actors), other = three_experts(NETWORKS[0]), ExpertMemory(10**6)
+    for task in range(3):
+        other.add_task(actors[0], tinted(2 - task), task)
+    (policy := memory.policy(actors[0])).load_state_dict((source := other.policy(actors[0])).state_dict())
+    assert policy.router.whitening.equal(source.router.whitening)
+    assert policy.route(tinted(0, 3)).tolist() == [2] * 3
+    assert memory.policy(actors[0]).route(tinted(0, 3)).tolist() == [0] * 3
+
+
+def test_rows_of_a_task_memory_stand_for_their_float_frames():
+    actor, experts, rows = make_actor(), ExpertMemory(10**6), TaskMemory(300)
+    for task in range(3):
+        rows.add_task(actor, tinted(task), "newest")
+        experts.add_task(actor, rows[:], task)
+    assert experts.policy(actor).route(TensorDict.cat([tinted(task, 1) for task in range(3)])).tolist() == [0, 1, 2]
+    assert experts.policy(actor).route(rows[:5]).tolist() == [2] * 5
 
 
 def test_what_cannot_be_routed_is_refused():

@@ -90,7 +90,10 @@ def test_with_compressed_frames_a_method_keeps_only_what_it_reads(method, row, t
 )
 def test_runs_with_avif_frames_say_so_in_their_settings(method, frame_bytes, marked, tmp_path):
     built = experiment(tmp_path, f"method={method}", f"memory.frame_bytes={frame_bytes}")
-    assert ("memory.avif" in built.state.method.describe(built.state.results.sequence)["settings"]) == marked
+    method, sequence = built.state.method, built.state.results.sequence
+    assert method.describe(sequence)["settings"].get("memory.avif", False) is marked
+    method.load_state_dict({key: value for key, value in method.state_dict().items() if key != "avif"})
+    assert method.describe(sequence)["settings"].get("memory.avif", False) == (marked and "partly")
 
 
 def test_a_specialist_is_untouched_by_other_tasks(tmp_path):

@@ -1,30 +1,52 @@
+import numpy as np
 import pytest
 from quick import GAMES, TOY, Updates, experiment, learn, load_config, run, train
 
+from fmal_torchrl.report.scores import score
+from fmal_torchrl.report.selection import Found, make_rows
+from fmal_torchrl.results.metrics import cora_metrics
 from fmal_torchrl.runs.unused_options import unused_so_far
 from fmal_torchrl.tracking.terminal import returns_table
+from fmal_torchrl.training.evaluator import plays_in_full
 
 
 def cues(count):
-    tasks = ",".join(f"{{game:{GAMES}:Cue,task:{task},size:10}}" for task in range(count))
+    tasks = ",".join(f"{{game:{GAMES}:Cue,task:{task},size:10,score_range:[0,1]}}" for task in range(count))
     sizes = ["steps_per_task=8", "ppo.num_envs=2", "ppo.rollout_steps=4", "ppo.minibatches=1", "memory.episodes=1"]
     return [*TOY, f"tasks=[{tasks}]", *sizes, "method=lm", "eval.episodes=6", "eval.periodic_episodes=2"]
 
 
-def test_with_many_tasks_only_the_first_and_last_evaluations_are_in_full(tmp_path):
-    results = run(tmp_path / "few", *cues(9))[0].results
-    assert [each.episodes for each in results.evaluations] == [6, *[2] * 8, 6, 6]
-    assert [each.episodes for each in results.deliveries] == [*[2] * 8, 6]
-    assert returns_table(results).startswith("Mean return over 2 to 6 episodes")
-    in_full = run(tmp_path / "all", *cues(9), "eval.periodic_episodes=32")[0].results
-    assert {each.episodes for each in in_full.evaluations} == {6}
-    assert in_full.evaluations[-1] == results.evaluations[-1]
+@pytest.mark.parametrize("words", [[], ["method=specialists"], ["cycles=2"]])
+def test_with_many_tasks_fewer_episodes_are_played_and_the_metrics_stay(tmp_path, words):
+    scores = {}
+    for name, periodic in (("few", 2), ("all", 32)):
+        results = run(tmp_path / name, *cues(9), *words, f"eval.periodic_episodes={periodic}")[0].results
+        rows = make_rows(Found({name: results}))
+        scores[name] = score(rows[-1], rows, "train")[0]
+        counts = [each.train_episodes for each in results.evaluations]
+        assert counts[0] == counts[-1] == [6] * 9
+        assert counts[3] == ([2, 2, 6, 6, 2, 2, 2, 2, 2] if name == "few" else [6] * 9)
+        assert set(results.frame()["episodes"]) == {min(periodic, 6), 6}
+        assert returns_table(results).startswith(f"Mean return over {'2 to ' * (name == 'few')}6 episodes")
+    for key in ("backward_transfer", "forward_transfer", "performance"):
+        assert scores["few"][key] == pytest.approx(scores["all"][key])
 
 
-def test_a_row_keeps_its_episodes_when_a_run_grows_to_many_tasks(tmp_path, no_picture):
+def test_coras_metrics_read_only_what_is_played_in_full():
+    sequence, rng = [*range(10), 3, 10], np.random.default_rng(0)
+    in_full = [[plays_in_full(sequence, trained, task) for task in range(11)] for trained in range(1, 13)]
+    returns, untrained, largest = rng.random((12, 11)), rng.random(11), np.ones(11)
+    noisy = np.where(in_full, returns, rng.random((12, 11)))
+    assert (noisy != returns).mean() > 0.6
+    assert cora_metrics(noisy, untrained, sequence, largest) == pytest.approx(
+        cora_metrics(returns, untrained, sequence, largest)
+    )
+
+
+def test_old_returns_keep_their_episodes_when_a_run_grows_to_many_tasks(tmp_path, store, no_picture):
     train(tmp_path / "short", *cues(8))
     longer = train(tmp_path / "long", *cues(10), f"continue_from={tmp_path / 'short'}")
-    assert [each["episodes"] for each in longer["evaluations"]] == [*[6] * 9, 2, 6, 6]
+    assert longer["evaluations"][8]["train_episodes"] == [*[6] * 9, 2]
 
 
 @pytest.mark.parametrize(("count", "may_change"), [(8, True), (9, False)])
