@@ -44,7 +44,7 @@ _METHOD_COLOURS = {
     "pnc": "#994455",
     "packnet": "#225522",
     "progressive": "#009988",
-    "experts": "#BB5566",
+    "experts": "#7755EE",
 }
 _OTHER_COLOURS = ("#EE3377", "#663333", "#225555", "#DDCC77")
 _SETTINGS = {
