@@ -13,7 +13,7 @@ from timing import Comparison, Setup, milliseconds, run
 
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.envs.tasks import level_sets
-from fmal_torchrl.models.policy_file import read_weights
+from fmal_torchrl.models.policy_file import load_actor
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import stored_config
 from fmal_torchrl.training.checkpoints import Checkpoints
@@ -45,12 +45,12 @@ def _with_30_tasks(out: Path, setup: Setup, tasks: int = 30) -> Comparison:
     """Counts the evaluations of such a run, and prices them by having the finished one's policy play its tasks."""
     config, results = stored_config(out), Results.load(out)
     experiment = assemble(config)
-    (agent := experiment.state.agent).load_state_dict(agent.state_dict() | read_weights(out))
+    policy = load_actor(out, partial(experiment.hardware.placed, method=config.method))
 
     def play_all(episodes: int) -> None:
         for task in results.definitions:
             for levels, played in level_sets(task, results.definitions).items():
-                play(experiment.games, agent.actor(), played, levels, episodes, greedy=False)
+                play(experiment.games, policy, played, levels, episodes, greedy=False)
 
     works = {"full": partial(play_all, config.eval.episodes), "few": partial(play_all, config.eval.periodic_episodes)}
     times, count = milliseconds(works, setup.repeats, warm_up=False), len(results.tasks)

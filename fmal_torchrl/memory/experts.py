@@ -63,7 +63,7 @@ class ExpertMemory:
 
     @property
     def nbytes(self) -> int:
-        return sum(values.nbytes for values in (*self._packed.values(), *self._summary.values()))
+        return _bytes(self._packed) + _bytes(self._summary)
 
     def add_task(self, actor: TensorDictModuleBase, states: TensorDictBase, task: TaskName) -> None:
         """Keep ``actor`` as the expert of ``task``, in place of any earlier one.
@@ -78,7 +78,7 @@ class ExpertMemory:
         frames = _frames(actor, states)
         with plain_modes(device_of(actor)), evaluating(actor):
             summary = with_task(self._summary or blank_summary(frames), tasks.index(task), frames)
-            room = (self.budget - sum(values.nbytes for values in summary.values())) // len(tasks)
+            room = (self.budget - _bytes(summary)) // len(tasks)
             packed = {name: shrink_packed(old, room) for name, old in self._packed.items()}
             packed[task] = pack_network(actor, states, room)
             fitting = {name: each for name, each in packed.items() if each is not None}
@@ -110,11 +110,13 @@ class ExpertMemory:
 def sure_budget(actor: TensorDictModuleBase, states: TensorDictBase, tasks: int) -> int:
     """Bytes that hold the roughest experts of this many tasks, whatever their weights turn out to be."""
     frames = _frames(actor, states)[:1]
-    shared, with_one = (
-        sum(values.nbytes for values in summary.values())
-        for summary in (blank_summary(frames), with_task(blank_summary(frames), 0, frames))
-    )
-    return shared + tasks * (with_one - shared + least_room(actor, states))
+    blank = blank_summary(frames)
+    routing = _bytes(with_task(blank, 0, frames)) - _bytes(blank)
+    return _bytes(blank) + tasks * (routing + least_room(actor, states))
+
+
+def _bytes(tensors: dict[Any, torch.Tensor]) -> int:
+    return sum(values.nbytes for values in tensors.values())
 
 
 def _frames(actor: TensorDictModuleBase, states: TensorDictBase) -> torch.Tensor:
