@@ -18,6 +18,17 @@ _SMALL = {
     "consolidate": {"states": 4096},
     "eval": {"every": 0},
 }
+_FAST = {
+    "network": "light",
+    "steps_per_task": 2_000_000,
+    "ppo": {"rollout_steps": 64, "epochs": 1, "gamma": 0.99, "gae_lambda": 0.9, "lr": 1e-3, "muon_lr": 2e-3},
+}
+_BENCH = _FAST | {
+    "tasks": ["starpilot", "fruitbot", "coinrun", "jumper"],
+    "steps_per_task": 750_000,
+    "memory": {"budget": 8_000_000, "episodes": 256, "frame_bytes": 2000},
+    "eval": {"episodes": 512, "every": 0, "in_full": "score"},
+}
 
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "smoke": (
@@ -57,11 +68,12 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "paper": ("The IMPALA CNN with OpenAI's PPO settings on 200 levels of the paper's five games.", {}),
     "fast": (
         "As paper, with short tasks, and a CNN and PPO settings that reach a given return in less time.",
-        {
-            "network": "light",
-            "steps_per_task": 2_000_000,
-            "ppo": {"rollout_steps": 64, "epochs": 1, "gamma": 0.99, "gae_lambda": 0.9, "lr": 1e-3, "muon_lr": 2e-3},
-        },
+        _FAST,
+    ),
+    "bench": ("As fast, on four games with 8 MB of memory: for ranking methods on levels never seen.", _BENCH),
+    "bench_levels": (
+        "As bench, with one game through four disjoint ranges of levels.",
+        _BENCH | {"tasks": ["starpilot"] * 4, "shift_levels": True},
     ),
     "levels": (
         "As paper, with one game through five disjoint ranges of levels.",

@@ -51,9 +51,15 @@ class EvalConfig:
     every: int = option(1_000_000, "Steps between evaluations within a task; 0 for none.")
     periodic_episodes: int = option(
         32,
-        f"Episodes in those evaluations. With over {MANY_TASKS} tasks, also after a task where no metric reads them.",
+        "Episodes in those evaluations, and wherever eval.in_full spares them.",
         low=2,
         high=MOST_EPISODES,
+    )
+    in_full: str = option(
+        "auto",
+        f"The returns that get eval.episodes. auto is all, or with over {MANY_TASKS} tasks those that a metric reads. "
+        "score is those that the specialist score and the shares of peaks read, on unseen levels if a task has any.",
+        choices=("auto", "score"),
     )
     greedy: bool = option(False, "Take the likeliest action instead of sampling one.")
 

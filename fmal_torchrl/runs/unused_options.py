@@ -30,7 +30,7 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
     step, remembered = state["step"], state["remembered"]
     task_steps = min(each.rollouts_per_task * each.ppo.rollout_size for each in (stored, given))
     evaluated_within = any(each["kind"] == "periodic" for each in state["results"]["evaluations"])
-    thinned = len(state["results"]["tasks"]) > MANY_TASKS and step >= task_steps
+    thinned = stored.eval.in_full == "score" or (len(state["results"]["tasks"]) > MANY_TASKS and step >= task_steps)
     built_in = is_built_in(stored.method + given.method)  # A user's method may read any option at any time.
     rules = [
         (True, ("engine", "precision")),  # The run records these as a new setup.

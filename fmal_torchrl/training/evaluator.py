@@ -32,6 +32,11 @@ def plays_in_full(sequence: Sequence[str], trained: int, task: str) -> bool:
     return is_end or task in sequence[trained - 1 : trained + 1] or len(set(sequence)) <= MANY_TASKS
 
 
+def is_scored(sequence: Sequence[str], trained: int, task: str) -> bool:
+    """Whether the return after that many trainings is the task's untrained one, a peak, or its final one."""
+    return trained in (0, len(sequence)) or task == sequence[trained - 1]
+
+
 class Evaluator:
     """Measures whatever an evaluation still lacks, so that a resumed or extended run repeats nothing."""
 
@@ -72,12 +77,19 @@ class Evaluator:
         ]
 
     def measure(self, evaluation: Evaluation, entry: tuple[int, str, Task], policy: TensorDictModuleBase) -> None:
-        (index, levels, task), config, results = entry, self._config, self._state.results
+        (index, levels, task), config = entry, self._config
         if evaluation.kind == "periodic":
             episodes = config.periodic_episodes
-        elif plays_in_full(results.sequence, evaluation.step // results.steps_per_task, results.tasks[index]):
+        elif self._in_full(evaluation.step, index, levels):
             episodes = config.episodes
         else:
             episodes = min(config.periodic_episodes, config.episodes)
         with self._state.doing("evaluation", "evaluating"):
             evaluation.enter(index, levels, play(self._games, policy, task, levels, episodes, config.greedy))
+
+    def _in_full(self, step: int, index: int, levels: str) -> bool:
+        results = self._state.results
+        moment = results.sequence, step // results.steps_per_task, results.tasks[index]
+        if self._config.in_full == "auto":
+            return plays_in_full(*moment)
+        return is_scored(*moment) and levels == [*level_sets(results.definitions[index], results.definitions)][-1]
