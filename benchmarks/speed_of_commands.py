@@ -94,7 +94,7 @@ def startup(setup: Setup) -> Iterator[Comparison]:
 
 def report(setup: Setup) -> Iterator[Comparison]:
     """The study's runs of five methods, repeated under new seeds."""
-    stored = Path(__file__).parent / "results/study/main"
+    stored = Path(__file__).parent / "results/small/main"
     originals = [
         json.loads((stored / f"{method}-seed{seed}/results.json").read_text())
         for seed in range(5)

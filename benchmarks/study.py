@@ -1,6 +1,6 @@
-"""The study of docs/results.md. A run whose results are stored is skipped, and one that was stopped resumes.
+"""A study of docs/results.md, and its report. A run whose results are stored is skipped, and a stopped one resumes.
 
-python benchmarks/study.py [--parts PART ...] [--jobs N] [--results FOLDER]
+python benchmarks/study.py [bench|small] [--parts PART ...] [--jobs N] [--results FOLDER] [--figures FOLDER]
 """
 
 import argparse
@@ -10,42 +10,53 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from study_plan import Run, plan
+import bench_plan
+import small_plan
+from study_report import bench_report, small_report
+from study_runs import Run
 
 from fmal_torchrl.config.reading import build_config, read_words
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sections import LaunchConfig
 from fmal_torchrl.config.syntax import written
-from fmal_torchrl.core.options import flatten, from_dict, is_among
+from fmal_torchrl.core.options import flatten, is_among
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import differences
 from fmal_torchrl.runs.job import Job
 from fmal_torchrl.runs.local import run_locally
 
 RESULTS = Path(__file__).parent / "results"
+STUDIES = {"bench": (bench_plan.plan, bench_report), "small": (small_plan.plan, small_report)}
 UNWATCHED = "threads=1 eval.every=0 analysis.states=0 analysis.clip_steps=0 experiment=study"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = list(plan(RESULTS / "study"))
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="by default all")
+    parser.add_argument("study", nargs="?", choices=STUDIES, default="bench")
+    parser.add_argument("--parts", nargs="*", help="by default all; with none, only the report is made")
     parser.add_argument("--jobs", type=int, default=0, help="runs at a time, with one thread each")
-    parser.add_argument("--results", type=Path, default=RESULTS / "study", help="use a new name to rerun everything")
+    parser.add_argument("--results", type=Path, help="use a new folder to rerun everything")
+    parser.add_argument("--figures", type=Path, default=Path("report"))
     args = parser.parse_args()
-    unfinished = []
-    for part in args.parts:
-        wanted = [run for run in plan(args.results)[part] if not is_stored(run, args.results)]
-        carry_out(wanted, args.results, args.jobs)
-        unfinished += [run for run in wanted if not run.stored(args.results).exists()]
-    if unfinished:
+    (plan, report), results = STUDIES[args.study], args.results or RESULTS / args.study
+    if unknown := set(args.parts or ()) - (parts := plan(results)).keys():
+        parser.error(f"{args.study} has no part {unknown.pop()}. Choose from: {', '.join(parts)}.")
+    tried: set[Run] = set()
+    for part in parts if args.parts is None else args.parts:
+        # The trials that have run decide which come next.
+        while wanted := [run for run in plan(results)[part] if run not in tried and not is_stored(run, results)]:
+            carry_out(wanted, results, args.jobs)
+            tried |= {*wanted}
+    for title, table in report(results, args.figures).items():
+        print(f"{title}\n\n{table.markdown()}".replace("\\_", "_"))
+    if unfinished := [run for run in tried if not run.stored(results).exists()]:
         sys.exit(f"{len(unfinished)} runs did not finish. Repeat the command to retry them.")
 
 
 def is_stored(run: Run, results: Path) -> bool:
     if not (path := run.stored(results)).exists():
         return False
-    if changed := differences(from_dict(RunConfig, Results.load(path).config), build_config(options(run))):
+    if changed := differences(RunConfig.stored(Results.load(path).config), build_config(options(run))):
         sys.exit(f"{path} was run with other options: {', '.join(changed)}. Name a new folder with --results.")
     return True
 

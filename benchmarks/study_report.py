@@ -1,196 +1,129 @@
-"""Print every table of the study from the stored results, and draw its figures.
+"""Each study's tables and figures, from the runs that are stored so far."""
 
-python benchmarks/study_report.py [--results FOLDER] [--figures FOLDER]
-"""
-
-import argparse
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
+import bench_plan
 import numpy as np
+import small_plan
 from matplotlib.ticker import EngFormatter, NullLocator
-from study import RESULTS
-from study_plan import (
-    ADAPTING,
-    FEW_SEEDS,
-    FM_WITH_EQUAL_STATES,
-    KEPT_OUTPUTS,
-    ROOMY,
-    TRIALS,
-    TUNING_SEED,
-    Run,
-    plan,
-    under_both_settings,
-)
+from small_plan import FM_WITH_EQUAL_STATES, ROOMY
+from study_runs import TUNING_SEED, Tuning
+from study_scores import COLUMNS, Scores
 
 from fmal_torchrl.analysis.style import drawing, method_styles
 from fmal_torchrl.report.differences import paired
 from fmal_torchrl.report.figures import save_scores
-from fmal_torchrl.report.scores import METRICS, score
-from fmal_torchrl.report.selection import TOLD, Found, Row, make_rows
 from fmal_torchrl.report.tables import Estimate, Table
 
-COLUMNS = ("specialist_score", "worst_task", "plasticity", "megabytes", "minutes")
-COMPARISONS = [
-    ("fmal", "lm"),
-    ("fmal", "fm_lm"),
-    ("fmal", FM_WITH_EQUAL_STATES),
+type Curves = Mapping[str, Mapping[int, Estimate]]
+SMALL_COMPARISONS = [
+    *(("fmal", other) for other in ("lm", "fm_lm", FM_WITH_EQUAL_STATES, "distill", "experts", "fmal_plus")),
+    *(("fmal", f"{other} fresh_outputs=false") for other in ("fmal", "gem", "agem", "der")),
     ("fam", "fm"),
-    ("fmal", "distill"),
-    ("fmal", "gem fresh_outputs=false"),
-    ("fmal", "agem fresh_outputs=false"),
-    ("fmal", "der fresh_outputs=false"),
-    ("experts", "fmal"),
-    ("fmal_plus", "fmal"),
-    ("fmal_plus", "distill"),
-    ("fmal_plus", "lm"),
-    ("fam+fmal_plus", "fmal_plus"),
-    ("fmal", "fmal fresh_outputs=false"),
     ("finetune", "finetune fresh_outputs=false"),
-    ("fmal_plus", "fmal_plus consolidate.teacher_share=0"),
-    ("fmal_plus", "fmal_plus memory.selection=even"),
-    ("fmal_plus", "fmal_plus memory.frame_bytes=0"),
 ]
 
 
-class Scores:
-    """The rows of some runs by label, each with its metrics by seed. A run that adapts gives two rows."""
-
-    def __init__(self, runs: Iterable[Run], results: Path) -> None:
-        variants: dict[str, Found] = {}
-        for run in runs:
-            if (path := run.stored(results)).exists():
-                variants.setdefault(run.method, Found()).read(run.name, path)
-        self.rows: dict[str, Row] = {}
-        for words, found in variants.items():
-            options = [word for word in words.split()[1:] if word != ROOMY]
-            for row in make_rows(found):
-                own = row.method == row.trials[0].results.method
-                label = " ".join([words.split()[0] if own else row.method, *options])
-                row.label = label + TOLD * row.trials[0].results.told_task
-                self.rows.setdefault(label, row)
-
-    def of(self, label: str, metric: str = "specialist_score") -> dict[int, float]:
-        scores = score(row := self.rows[label], list(self.rows.values()), "train")
-        return {trial.seed: each[metric] for trial, each in zip(row.trials, scores, strict=True)}
-
-    def columns(self, labels: Iterable[str], metrics: Iterable[str]) -> dict[str, list[list[float]]]:
-        return {METRICS[key][0]: [list(self.of(label, key).values()) for label in labels] for key in metrics}
-
-    def ranked(self) -> list[str]:
-        """Of a method that does not adapt, only the better setting of fresh_outputs."""
-        best: dict[str, str] = {}
-        for label in sorted(self.rows, key=lambda label: -np.mean(list(self.of(label).values()))):
-            best.setdefault(
-                label if self.rows[label].method in ADAPTING else label.replace(f" {KEPT_OUTPUTS}", ""), label
-            )
-        return list(best.values())
-
-    def table(self, labels: list[str]) -> Table:
-        table = Table.over_seeds("", "", [self.rows[label] for label in labels], self.columns(labels, COLUMNS))
-        for label, row in zip(labels, table.rows, strict=True):
-            row[-2:] = [float(np.median(list(self.of(label, key).values()))) for key in COLUMNS[-2:]]
-            if slow := sum(trial.results.setup["precision"] == "float32" for trial in self.rows[label].trials):
-                row[0] = f"{row[0]} ({slow} in float32)"
-        return table
-
-    def returns(self, labels: list[str], unseen: bool = False) -> Table:
-        rows = [self.rows[label] for label in labels]
-        suffixes = {"train": "", "unseen": ", unseen"} if unseen else {"train": ""}
-        columns = {
-            task + suffix: [[getattr(trial.final, levels)[index] for trial in row.trials] for row in rows]
-            for levels, suffix in suffixes.items()
-            for index, task in enumerate(rows[0].trials[0].results.tasks)
-        }
-        return Table.over_seeds("", "", rows, columns)
+def bench_report(results: Path, figures: Path) -> dict[str, Table]:
+    runs, tables = bench_plan.plan(results), {}
+    if (trials := Scores(runs["tuning"], results, "unseen")).rows:
+        tables["Tuning"] = tuning_table(trials, bench_plan.TUNING, lambda each: bench_plan.finalists(each, results))
+    for part in ("tuning", "main", *bench_plan.FURTHER):
+        if not (scores := Scores(runs[part], results, "train" if part == "atari" else "unseen")).rows:
+            continue
+        ranked = scores.ranked()
+        tables[f"{part}: scores"], tables[f"{part}: returns"] = scores.table(ranked), scores.returns(ranked)
+        tables[f"{part}: shares of peaks"] = scores.peaks(ranked)
+        if part == "main":
+            leading = [label for label in ranked if scores.rows[label].method in ("fmal_plus", "fmal")]
+            tables["Differences"] = differences_table(scores, [(a, b) for a in leading for b in ranked if a != b])
+            save_ranking(scores, figures / "bench")
+    return tables | budgets(Scores([*runs["main"], *runs["budgets"]], results, "unseen"), figures / "bench_budgets")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--results", type=Path, default=RESULTS / "study")
-    parser.add_argument("--figures", type=Path, default=Path("report"))
-    args = parser.parse_args()
-    runs = plan(args.results)
+def small_report(results: Path, figures: Path) -> dict[str, Table]:
+    runs, tuning = small_plan.plan(results), small_plan.TUNING
 
     def scores(*parts: str) -> Scores:
-        return Scores((run for part in parts for run in runs[part]), args.results)
+        return Scores((run for part in parts for run in runs[part]), results, "train")
 
-    methods = scores("main", "others", "related", "experts")
-    everything = scores("main", "others", "related", "experts", "ablations", "budgets")
-    curves, seeds = budget_curves(everything)
+    def finalists(method: str) -> list[str]:
+        return tuning.under_both_settings(method, results) if method in small_plan.NOT_ADAPTING else []
+
+    if not (methods := scores("main", "others", "related", "ours")).rows:
+        return {}
+    everything = scores("main", "others", "related", "ours", "ablations", "budgets")
     tables = {
-        "Tuning": tuning_table(scores("tuning", "outputs"), args.results),
+        "Tuning": tuning_table(scores("tuning", "outputs"), tuning, finalists),
         "Methods": methods.table(methods.ranked()),
         "Returns": methods.returns(methods.ranked()),
-        "Differences": differences_table(everything),
-        f"Budgets, {seeds} seeds": budgets_table(curves),
+        "Differences": differences_table(everything, SMALL_COMPARISONS),
     }
     if (levels := scores("levels")).rows:
         tables["Levels"] = levels.table(levels.ranked())
     if (impala := scores("impala")).rows:
-        tables["IMPALA"] = impala.returns(list(impala.rows), unseen=True)
-    for title, table in tables.items():
-        print(f"{title}\n\n{table.markdown()}".replace("\\_", "_"))
-    ranked = methods.ranked()
-    save_scores([methods.rows[label] for label in ranked], methods.columns(ranked, COLUMNS[:3]), args.figures / "study")
-    save_budgets(curves, seeds, args.figures / "budgets")
+        tables["IMPALA"] = impala.returns(list(impala.rows), "train", "unseen")
+    save_ranking(methods, figures / "small")
+    return tables | budgets(everything, figures / "small_budgets")
 
 
-def tuning_table(scores: Scores, results: Path) -> Table:
+def save_ranking(scores: Scores, path: Path) -> None:
+    ranked = scores.ranked()
+    save_scores([scores.rows[label] for label in ranked], scores.columns(ranked, COLUMNS[:3]), path)
+
+
+def tuning_table(scores: Scores, tuning: Tuning, finalists: Callable[[str], list[str]]) -> Table:
     def shown(words: str) -> str:
         label = words.replace(f" {ROOMY}", "")
         return f"{scores.of(label)[TUNING_SEED]:.2f}" if label in scores.rows else "not run"
 
     rows = []
-    for method, (option, values) in TRIALS.items():
-        other = [] if method.split()[0] in ADAPTING else under_both_settings(method, results)[1:]
-        trials = (f"{value:g}: {shown(f'{method} {option}={value:g}')}" for value in values)
-        rows.append([method, option, *trials, "".join(map(shown, other))])
-    return Table("", "", ["Method", "Option", "", "", "", "The best, with the other fresh_outputs"], rows)
+    for method, (option, values) in tuning.trials.items():
+        trials = (f"{value:g}: {shown(words)}" for value, words in zip(values, tuning.variants(method), strict=True))
+        others = (f"{words}: {shown(words)}" for words in finalists(method)[1:])
+        rows.append([method, option, *trials, "; ".join(others)])
+    return Table("", "", ["Method", "Option", "", "", "", "Variants of the best"], rows)
 
 
-def differences_table(scores: Scores) -> Table:
+def differences_table(scores: Scores, pairs: Iterable[Collection[str]]) -> Table:
     """Two methods of a seed share its first task and its evaluation levels, so they are compared seed by seed."""
     rows = []
-    for pair in (pair for pair in COMPARISONS if scores.rows.keys() >= set(pair)):
+    for pair in (pair for pair in pairs if scores.rows.keys() >= set(pair)):
         mean, gaps = paired(*map(scores.of, pair))
         rows.append([" \u2212 ".join(pair), mean, f"{sum(gap > 0 for gap in gaps.values())} of {len(gaps)}"])
     return Table("", "", ["Difference", "Specialist score", "Seeds above zero"], rows)
 
 
-def budget_curves(scores: Scores) -> tuple[dict[str, dict[int, Estimate]], int]:
-    """Per method the score at each budget, on the seeds that all of them have, and the number of those."""
-    curves: dict[str, dict[int, dict[int, float]]] = {name: {} for name in ("fmal", "lm")}
+def budgets(scores: Scores, path: Path) -> dict[str, Table]:
+    """The score of each method that ran at several budgets, on the seeds that all of those runs have."""
+    found: dict[str, dict[int, dict[int, float]]] = {}
     for label, row in scores.rows.items():
-        if row.method in curves and all(word.startswith("memory.budget") for word in label.split()[1:]):
-            curves[row.method][row.trials[0].settings["memory.budget"]] = scores.of(label)
-    curves = {name: curve for name, curve in curves.items() if len(curve) > 1}
-    seeds = set(FEW_SEEDS).intersection(*(point for curve in curves.values() for point in curve.values()))
-    return {
+        if not row.adapted_as and (budget := row.trials[0].settings.get("memory.budget")):
+            name = " ".join(word for word in label.split() if not word.startswith("memory.budget"))
+            found.setdefault(name, {})[budget] = scores.of(label)
+    points = {name: curve for name, curve in found.items() if len(curve) > 1}
+    if not points or not (seeds := set.intersection(*({*at} for curve in points.values() for at in curve.values()))):
+        return {}
+    curves = {
         name: {budget: Estimate.over_seeds([curve[budget][seed] for seed in seeds]) for budget in sorted(curve)}
-        for name, curve in curves.items()
-    }, len(seeds)
+        for name, curve in points.items()
+    }
+    ticks = sorted({budget for curve in curves.values() for budget in curve})
+    save_budgets(curves, ticks, len(seeds), path)
+    rows = [[name, *(curve.get(budget, "") for budget in ticks)] for name, curve in curves.items()]
+    return {f"Budgets, {len(seeds)} seeds": Table("", "", ["Method", *map(EngFormatter("B"), ticks)], rows)}
 
 
-def budgets_table(curves: Mapping[str, Mapping[int, Estimate]]) -> Table:
-    budgets = sorted({budget for curve in curves.values() for budget in curve})
-    rows = [[name, *(curve.get(budget, "") for budget in budgets)] for name, curve in curves.items()]
-    return Table("", "", ["Method", *map(EngFormatter("B"), budgets)], rows)
-
-
-def save_budgets(curves: Mapping[str, Mapping[int, Estimate]], seeds: int, path: Path) -> None:
+def save_budgets(curves: Curves, ticks: list[int], seeds: int, path: Path) -> None:
     with drawing(path, 5, 3.2) as figure:
         panel = figure.subplots()
         for name, curve in curves.items():
             values, lows, highs = np.array([(each.value, each.low, each.high) for each in curve.values()]).T
-            panel.plot(list(curve), values, label=name, **(style := method_styles([name])[0]))
+            panel.plot(list(curve), values, label=name, **(style := method_styles(name.split()[:1])[0]))
             panel.fill_between(list(curve), lows, highs, color=style["color"], alpha=0.12, linewidth=0)
         panel.axhline(1, color="0.6", linewidth=0.8)
-        panel.set(xscale="log", xlabel="memory budget", ylabel="specialist score", xticks=list(curves["lm"]))
+        panel.set(xscale="log", xlabel="memory budget", ylabel="specialist score", xticks=ticks)
         panel.xaxis.set(major_formatter=EngFormatter("B"), minor_locator=NullLocator())
         panel.legend()
         figure.suptitle(f"Means of {seeds} seeds, with 95% intervals" if seeds > 1 else "One seed")
-
-
-if __name__ == "__main__":
-    main()

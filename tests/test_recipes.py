@@ -3,6 +3,7 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -100,18 +101,23 @@ def test_the_related_methods_in_a_loop_of_ones_own(code):
         names = {name: getattr(fmal_torchrl, name) for name in dir(fmal_torchrl)} | {"copy": copy, "train": train}
         names |= {"actor": actor, "loss": ClipPPOLoss(actor, make_critic(), functional=not grows), "task": "a"}
         names |= {"network": network, "build": convnet, "example_pixels": pixels, "make_actor": make_actor}
-        exec(once, names := names | {"output_layer": [*network.modules()][-1]})
+        names["consolidate_policy"] = partial(fmal_torchrl.consolidate_policy, states=8, steps=2)
+        exec(once.replace("total=3000", "total=4"), names := names | {"output_layer": [*network.modules()][-1]})
         for task, tasks_left in [("a", 1), ("b", 0)]:
             names |= {"task": task, "tasks_left": tasks_left, "env": ClockEnv([5] * 64)}
             exec(each, names)
-        return names["policy"](random_states(2))["logits"] if "experts" in code else network(pixels)
+        return (
+            names["policy"](random_states(2))["logits"]
+            if "policy" in names and "packnet" not in code
+            else network(pixels)
+        )
 
     actor = None
     once, each = code.split("\n\n")
     logits, bare = after_two_tasks(once, each), re.sub(r"(?m)^train\(.*", "train(loss, env)", each)
     if "add_column" in code:
         bare = "train(loss, env)"
-    elif "experts" in code:
+    elif "experts" in code or "consolidate" in code:
         bare = each.replace("train(loss, env)", "")
     assert logits.isfinite().all()
     assert not logits.equal(after_two_tasks(once, bare))

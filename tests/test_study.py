@@ -1,9 +1,11 @@
 import json
 
+import bench_plan
 import pytest
+import small_plan
 import study
 from quick import QUICK
-from study_plan import TRIALS, Run, plan, tuned
+from study_runs import Run
 
 from fmal_torchrl import recipe
 from fmal_torchrl.config.reading import build_config
@@ -11,24 +13,49 @@ from fmal_torchrl.core.options import flatten
 from fmal_torchrl.envs.procgen.engines import SPACES
 from fmal_torchrl.methods.combination import Combination
 from fmal_torchrl.models.agent import Agent
+from fmal_torchrl.results.results import Evaluation, Results
 
-RESULTS = study.RESULTS / "study"
+RESULTS = study.RESULTS / "small"
 
 
-def test_every_planned_method_fits_its_budget_and_matches_what_is_stored():
-    runs = [run for part in plan(RESULTS).values() for run in part]
-    assert len({run.stored(RESULTS) for run in runs}) == len(runs)
-    assert {*RESULTS.rglob("results.json")} <= {run.stored(RESULTS) for run in runs}
-    agent = Agent("small", SPACES)
+@pytest.mark.parametrize(("name", "network"), [("small", "small"), ("bench", "light")])
+def test_every_planned_method_fits_its_budget_and_matches_what_is_stored(name, network):
+    results, (plan, _) = study.RESULTS / name, study.STUDIES[name]
+    runs = [run for part in plan(results).values() for run in part]
+    assert len({run.stored(results) for run in runs}) == len(runs)
+    assert {*results.rglob("results.json")} <= {run.stored(results) for run in runs}
+    agent = Agent(network, SPACES)
     for run in (run for run in runs if run.seed not in range(1, 5)):
         config = build_config(study.options(run))
         Combination(config, agent, len(config.tasks))
-        assert study.is_stored(run, RESULTS) == run.stored(RESULTS).exists()
+        assert study.is_stored(run, results) == run.stored(results).exists()
 
 
-@pytest.mark.parametrize("method", TRIALS)
+def test_the_bench_reports_what_won_on_another_seed(tmp_path):
+    def store(run):
+        """The second of a method's trials wins, as does the other setting of fresh_outputs."""
+        option, values = bench_plan.TRIALS.get(run.method.split()[0], ("", [0, 0]))
+        merit = (f"{option}={values[1]:g}" in run.method.split()) + ("fresh_outputs" in run.method)
+        ends = [Evaluation(0, kind, 2, *[[mean]] * 4) for kind, mean in (("untrained", 0), ("final", 1 + merit))]
+        run.stored(tmp_path).parent.mkdir(parents=True, exist_ok=True)
+        Results([], [], [], 1, ends).save(run.stored(tmp_path))
+
+    for _ in range(2):
+        for run in bench_plan.plan(tmp_path)["tuning"]:
+            store(run)
+    plan = bench_plan.plan(tmp_path)
+    assert {run.seed for run in plan["tuning"]} == {100}
+    assert {run.seed for part, runs in plan.items() for run in runs if part != "tuning"} == {0, 1, 2}
+    assert {"fmal fam.alpha=0.003", "der fresh_outputs=false der.alpha=0.02"} < {run.method for run in plan["main"]}
+    assert len(plan["main"]) == 3 * 12
+    assert {run.method.split()[0] for run in plan["budgets"]} == {"experts", "fmal_plus", "fmal", "distill"}
+    for run in (run for runs in plan.values() for run in runs if run.source and run.seed in (0, 100)):
+        assert build_config(study.options(run)).tasks[0] == build_config(study.options(run.source)).tasks[0]
+
+
+@pytest.mark.parametrize("method", small_plan.TRIALS)
 def test_the_winner_of_a_methods_trials_is_its_default(method):
-    if not (best := tuned(method, RESULTS)):
+    if not (best := small_plan.TUNING.tuned(method, RESULTS)):
         pytest.skip("its trials have not all run")
     option, value = best.split()[-1].split("=")
     assert flatten(build_config({"method": method.split()[0]}))[option] == float(value)

@@ -14,7 +14,7 @@ from fmal_torchrl.config.code import TypedCode
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.core.checks import choice, whole_number
 from fmal_torchrl.core.files import write_json
-from fmal_torchrl.core.options import MOST_EPISODES, from_dict
+from fmal_torchrl.core.options import MOST_EPISODES
 from fmal_torchrl.core.text import aligned
 from fmal_torchrl.core.user_code import identity, is_address
 from fmal_torchrl.envs.fitting_in import common_spaces
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     run = args.run.expanduser()
     results = Results.load(run) if run.is_dir() else None
-    config = from_dict(RunConfig, results.config if results else {})
+    config = RunConfig.stored(results.config if results else {})
     setup = results.setup if results else {}
     episodes = config.eval.episodes if args.episodes is None else args.episodes
     episodes = whole_number("--episodes", episodes, 2, MOST_EPISODES)

@@ -2,17 +2,19 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
 from fmal_torchrl.config.sections import AnalysisConfig, EvalConfig, MemoryConfig, PPOConfig
-from fmal_torchrl.core.options import check_options, option
+from fmal_torchrl.core.options import check_options, from_dict, option
 from fmal_torchrl.memory.compression import checked_frame_bytes
 from fmal_torchrl.methods.own_options import BUILT_IN
 from fmal_torchrl.models.cnns import NETWORKS
 
 LONGEST_SEQUENCE = 10_000
 ONE_OFF = ("out", "continue_from", "parent_run", "name", "edited_code")  # These do not carry over to another run.
+RETIRED = ("consolidate.teacher_share",)  # Stored configs up to format 3 have these.
 
 
 @dataclass
@@ -85,6 +87,11 @@ class RunConfig(_OfMethods, _Common):
     analysis: AnalysisConfig = field(default_factory=AnalysisConfig)
     custom: dict[str, Any] = field(default_factory=dict)  # The options of a user's own methods.
     code: dict[str, str] = field(default_factory=dict)  # The fingerprints of a user's methods, network and games.
+
+    @classmethod
+    def stored(cls, values: Mapping[str, Any]) -> RunConfig:
+        """From the ``asdict`` of this release or an earlier one."""
+        return from_dict(cls, values, without=RETIRED)
 
     def check(self) -> None:
         """Refuse impossible values, and bring words to lower case."""

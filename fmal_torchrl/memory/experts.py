@@ -12,7 +12,7 @@ from torch import nn
 from fmal_torchrl.core.checks import whole_number
 from fmal_torchrl.core.frames import take_rows, unpack_frames
 from fmal_torchrl.core.modules import device_of, evaluating, plain_modes, require_keys
-from fmal_torchrl.memory.packing import FITTED_STATES, least_room, pack_network, shrink_packed, unpack_network
+from fmal_torchrl.memory.packing import FITTED_STATES, pack_network, shrink_packed, sure_room, unpack_network
 from fmal_torchrl.memory.router import Router, Summary, blank_summary, with_task
 from fmal_torchrl.memory.storage import TaskName
 from fmal_torchrl.objectives.actor import find_logits_key
@@ -112,7 +112,7 @@ def sure_budget(actor: TensorDictModuleBase, states: TensorDictBase, tasks: int)
     frames = _frames(actor, states)[:1]
     blank = blank_summary(frames)
     routing = _bytes(with_task(blank, 0, frames)) - _bytes(blank)
-    return _bytes(blank) + tasks * (routing + least_room(actor, states))
+    return _bytes(blank) + tasks * (routing + sure_room(actor, states)[0])
 
 
 def _bytes(tensors: dict[Any, torch.Tensor]) -> int:

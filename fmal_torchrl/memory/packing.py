@@ -39,9 +39,11 @@ def pack_network(policy: TensorDictModuleBase, states: TensorDictBase, room: int
     return _fit(_parts(policy, states), room)
 
 
-def least_room(policy: TensorDictModuleBase, states: TensorDictBase) -> int:
-    """Room that is enough for any weights in this policy's layers, even ones that do not deflate."""
-    return math.ceil(_DEFLATED_AT_WORST * len(_file(_parts(policy, states), _LEAST_COMPONENTS)))
+def sure_room(policy: TensorDictModuleBase, states: TensorDictBase) -> tuple[int, int]:
+    """Room for the fewest components and for all, whatever the weights of this policy's layers turn out to be."""
+    parts = _parts(policy, states)
+    least, most = (math.ceil(_DEFLATED_AT_WORST * len(_file(parts, count))) for count in (_LEAST_COMPONENTS, None))
+    return least, most
 
 
 def shrink_packed(packed: Tensor, room: int) -> Tensor | None:
@@ -169,7 +171,7 @@ def _fit(parts: dict[str, Tensor], room: int) -> Tensor | None:
     return torch.frombuffer(bytearray(deflate(counts[fitting - 1])), dtype=torch.uint8) if fitting else None
 
 
-def _file(parts: dict[str, Tensor], components: int) -> bytes:
+def _file(parts: dict[str, Tensor], components: int | None) -> bytes:
     kept = {name: values[:components] if name.startswith("component/") else values for name, values in parts.items()}
     return save({name: values.clone() for name, values in kept.items()})
 

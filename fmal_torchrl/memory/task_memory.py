@@ -1,8 +1,6 @@
 """The replay buffer of finished tasks."""
 
-import math
 import os
-import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,14 +11,13 @@ from torch import Tensor, nn
 from torchrl.data import ImmutableDatasetWriter, TensorDictReplayBuffer
 from torchrl.envs import EnvBase
 
-from fmal_torchrl.core.checks import choice, real_number, whole_number
+from fmal_torchrl.core.checks import choice, whole_number
 from fmal_torchrl.core.files import read_tensors, write_tensors
 from fmal_torchrl.core.frames import on_cpu, pack_frames
 from fmal_torchrl.core.modules import device_of, evaluating, plain_modes, require_keys
 from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.memory.compression import checked_frame_bytes, compress_frames, decompress_frames
 from fmal_torchrl.memory.coverage import candidates_for, covering_states
-from fmal_torchrl.memory.packing import fitted_states, pack_network, shrink_packed
 from fmal_torchrl.memory.recording import annotate, draw_states
 from fmal_torchrl.memory.storage import EvenSampler, TaskName, TaskStorage, split_by_task
 from fmal_torchrl.objectives.attention import direction
@@ -45,9 +42,10 @@ class TaskMemory(TensorDictReplayBuffer):
         maps: keep ``attention_map``, which only :class:`FeatureAttentionLoss` reads.
         frame_bytes: if not 0, keep each frame as a lossy image of this size, and maps and logits in float16.
         selection: ``"even"``, or ``"coverage"`` for the states of a larger even draw that stand best for the rest.
-        teacher_share: up to this share of a task's bytes holds a compressed copy of its network in place of states,
-            for :func:`consolidate_policy`.
         seed: decides the actions played in recording, the states kept and the samples drawn.
+
+    Attributes:
+        packed_networks: those that came with a memory of release 0.7 or earlier, by task. They are saved with it.
     """
 
     _storage: TaskStorage
@@ -62,7 +60,6 @@ class TaskMemory(TensorDictReplayBuffer):
         maps: bool = True,
         frame_bytes: int = 0,
         selection: str = "even",
-        teacher_share: float = 0.0,
         seed: int = 0,
     ) -> None:
         if per_task is not None and total is not None:
@@ -77,8 +74,7 @@ class TaskMemory(TensorDictReplayBuffer):
         self.features, self.maps = features, maps
         self.frame_bytes = checked_frame_bytes("frame_bytes", frame_bytes)
         self.selection = choice("selection", selection, SELECTIONS)
-        self.teacher_share = real_number("teacher_share", teacher_share, 0, 0.9)
-        self.teachers: dict[TaskName, Tensor] = {}
+        self.packed_networks: dict[TaskName, Tensor] = {}
         self.layer: str | None = None
 
     @property
@@ -93,8 +89,8 @@ class TaskMemory(TensorDictReplayBuffer):
 
     @property
     def nbytes(self) -> int:
-        """The size of all stored rows and teachers."""
-        return sum(values.nbytes for values in (*self._storage.rows.values(True, True), *self.teachers.values()))
+        """The size of all stored rows and packed networks."""
+        return sum(each.nbytes for each in (*self._storage.rows.values(True, True), *self.packed_networks.values()))
 
     def has_task_besides(self, task: TaskName | None) -> bool:
         # A compiled loss is traced anew when anything that it read changes, so names are read only if they matter.
@@ -130,10 +126,8 @@ class TaskMemory(TensorDictReplayBuffer):
             require_usable(policy, blank, layer, maps=self.maps)
             compress_frames(pack_frames(blank.select(*policy.in_keys)), self.frame_bytes)
             drawn = candidates_for(share) if self.selection == "coverage" else share
-            for_teacher = fitted_states(episodes) if self.teacher_share else 0
-            played = draw_states(policy, env, max(drawn, for_teacher), episodes)
-            states = covering_states(policy, played[:drawn], share)
-        self._store(policy, states, played, task, layer)
+            states = covering_states(policy, draw_states(policy, env, drawn, episodes), share)
+        self._store(policy, states, task, layer)
 
     def add_task(
         self,
@@ -155,7 +149,7 @@ class TaskMemory(TensorDictReplayBuffer):
             raise ValueError(f"A task must have 1 to {share} states under this budget, not {states.numel()}.")
         states = states.select(*policy.in_keys, "action").reshape(-1).detach()
         require_usable(policy, (states := on_cpu(states))[:1], layer, maps=self.maps)
-        self._store(policy, states, states, task, layer)
+        self._store(policy, states, task, layer)
 
     def sample(
         self,
@@ -201,14 +195,14 @@ class TaskMemory(TensorDictReplayBuffer):
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forget all tasks."""
-        self.teachers = {}
+        self.packed_networks = {}
         self._storage.hold({})
 
     def state_dict(self) -> dict[str, Any]:
-        teachers = {f"_teacher/{self.tasks.index(task)}": teacher for task, teacher in self.teachers.items()}
+        networks = {f"_teacher/{self.tasks.index(task)}": packed for task, packed in self.packed_networks.items()}
         rows = self._storage.state_dict()
         return {
-            "tensors": rows["tensors"] | teachers | {"_generator": self._sampler.generator.get_state()},
+            "tensors": rows["tensors"] | networks | {"_generator": self._sampler.generator.get_state()},
             "sizes": rows["sizes"],
             "per_task": self.per_task,
             "total": self.total,
@@ -216,7 +210,6 @@ class TaskMemory(TensorDictReplayBuffer):
             "maps": self.maps,
             "frame_bytes": self.frame_bytes,
             "selection": self.selection,
-            "teacher_share": self.teacher_share,
             "seed": self.seed,
             "layer": self.layer,
         }
@@ -224,8 +217,7 @@ class TaskMemory(TensorDictReplayBuffer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         tensors, sizes = dict(state_dict["tensors"]), dict(state_dict["sizes"])
         self._sampler.generator.set_state(tensors.pop("_generator"))
-        self.teacher_share = state_dict.get("teacher_share", 0.0)
-        self.teachers = {
+        self.packed_networks = {
             task: tensors.pop(key) for at, task in enumerate(sizes) if (key := f"_teacher/{at}") in tensors
         }
         self._storage.load_state_dict({"tensors": tensors, "sizes": sizes})
@@ -261,21 +253,12 @@ class TaskMemory(TensorDictReplayBuffer):
 
     set_sampler = set_writer = set_storage
 
-    def _store(
-        self,
-        policy: TensorDictModuleBase,
-        states: TensorDictBase,
-        played: TensorDictBase,
-        task: TaskName,
-        layer: str | None,
-    ) -> None:
+    def _store(self, policy: TensorDictModuleBase, states: TensorDictBase, task: TaskName, layer: str | None) -> None:
         with plain_modes(device_of(policy)), evaluating(policy):
-            self._add_rows(policy, self._rows_for(policy, states, layer), played, task)
+            self._add_rows(self._rows_for(policy, states, layer), task)
         self.layer = layer
 
-    def _add_rows(
-        self, policy: TensorDictModuleBase, rows: TensorDictBase, played: TensorDictBase, task: TaskName
-    ) -> None:
+    def _add_rows(self, rows: TensorDictBase, task: TaskName) -> None:
         held, share = self._storage.rows, self._share_with(task)
         kept = split_by_task(held, self.sizes)
         if kept and _layout(rows) != _layout(held.exclude("task")):
@@ -283,16 +266,7 @@ class TaskMemory(TensorDictReplayBuffer):
                 f"Task {task!r} gives rows {_layout(rows)}, but the memory holds {_layout(held)}. "
                 "All tasks need the same observations, actions and network."
             )
-        row_bytes = rows[:1].bytes() + torch.long.itemsize  # With the task's index.
-        room = int(self.teacher_share * share) * row_bytes
-        teachers = {name: shrink_packed(teacher, room) for name, teacher in self.teachers.items()}
-        teachers[task] = pack_network(policy, played, room) if room else None
-        self.teachers = {name: teacher for name, teacher in teachers.items() if teacher is not None}
-        if self.teacher_share and (untaught := [name for name in teachers if name not in self.teachers]):
-            warnings.warn(f"{room:,} bytes hold no teacher, so {untaught} will keep only states.", stacklevel=4)
-        displaced = {name: math.ceil(len(teacher) / row_bytes) for name, teacher in self.teachers.items()}
-        kept[task] = rows
-        self._storage.hold({name: part[: share - displaced.get(name, 0)] for name, part in kept.items()})
+        self._storage.hold({name: part[:share] for name, part in (kept | {task: rows}).items()})
 
     def _rows_for(self, policy: TensorDictModuleBase, states: TensorDictBase, layer: str | None) -> TensorDictBase:
         rows = annotate(policy, states, layer, features=self.features)

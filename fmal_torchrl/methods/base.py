@@ -33,7 +33,7 @@ class Run:
     actor: TensorDictModuleBase
     tasks: int  # The number of distinct tasks.
     memory: TaskMemory  # Recorded after each task if some method sets `stores_states`.
-    budget: int  # The bytes that a method with `has_own_store` may fill.
+    budget: int  # The bytes that a method with `has_own_store` or `holds_policy` may fill.
     options: Mapping[str, Any]  # The values of this method's own options.
     scratch: SimpleNamespace = field(default_factory=SimpleNamespace)  # Neither saved nor counted.
     logged: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
@@ -86,7 +86,7 @@ class Method:
         stores_states: it reads ``run.memory``.
         stores_features: the rows of ``run.memory`` need ``features``.
         stores_maps: they need ``attention_map``. Rows with exact frames have it anyway, for the analyses.
-        stores_teachers: ``run.memory`` gives up ``consolidate.teacher_share`` of its bytes to teachers.
+        holds_policy: it keeps a policy, in a ``run.budget`` that ``consolidate.held_share`` decides.
         has_own_store: it keeps something else that grows to fill ``run.budget``.
         plain_first_task: it learns the first task as PPO does, and so can start from another method's.
         starts_fresh: it begins each task with new layers, so the run redraws none for it.
@@ -97,7 +97,7 @@ class Method:
     stores_states: ClassVar[bool] = False
     stores_features: ClassVar[bool] = False
     stores_maps: ClassVar[bool] = True
-    stores_teachers: ClassVar[bool] = False
+    holds_policy: ClassVar[bool] = False
     has_own_store: ClassVar[bool] = False
     plain_first_task: ClassVar[bool] = False
     starts_fresh: ClassVar[bool] = False

@@ -19,7 +19,7 @@ from fmal_torchrl.core.user_code import identity
 from fmal_torchrl.memory.compression import LEAST_FOR_AVIF
 from fmal_torchrl.methods.attributes import Attributes
 from fmal_torchrl.methods.base import MakeEnv, Method, Run
-from fmal_torchrl.methods.budget import count_stores, divide_budget, replays
+from fmal_torchrl.methods.budget import count_stores, divide_budget, holds_policy, replays
 from fmal_torchrl.methods.names import FINISHING, find_parts, is_built_in, name_of
 from fmal_torchrl.methods.own_options import deciding_settings, declared
 from fmal_torchrl.methods.parameters import new_parameters
@@ -43,12 +43,13 @@ class Combination:
         self.starts_fresh = any(kind.starts_fresh for kind in kinds)
         self._definitions = {name: mark for name, mark in DEFINITIONS.items() if name in self._kinds}
         self._always_had_avif = True  # Up to release 0.6.0, compressed frames could only be WebP.
-        self.memory, share = divide_budget(config, kinds, agent, tasks)
+        self.memory, share, held = divide_budget(config, kinds, agent, tasks)
         self.parts: dict[str, Method] = {}
         for name, own in declared(self._kinds).items():
             options, view = {option: values[key] for option, (key, _) in own.items()}, copy.copy(config)
             view.custom = config.custom | options
-            self.parts[name] = self._kinds[name](Run(view, agent, self._actor, tasks, self.memory, share, options))
+            room = held if self._kinds[name].holds_policy else share
+            self.parts[name] = self._kinds[name](Run(view, agent, self._actor, tasks, self.memory, room, options))
         self._made_at_first = self._objects(copies=True)
 
     def network_for(self, task: str, trained: Sequence[str]) -> int:
@@ -95,6 +96,7 @@ class Combination:
     def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
         for name, part in self.parts.items():
             actor = _checked(part.conclude(actor, task, make_env), f"{name}.conclude")
+        self._definitions = trained_on(self._definitions)
         return actor
 
     def remember(self, task: str, make_env: MakeEnv) -> None:
@@ -141,7 +143,7 @@ class Combination:
         self.memory.load_state_dict(state_dict["memory"] | {"total": self.memory.total})
         for name, state in state_dict["parts"].items():
             self.parts[identity(name)].load_state_dict(renamed(name, state))
-        self._definitions = state_dict.get("definitions", dict.fromkeys(self._definitions, "1"))
+        self._definitions = dict.fromkeys(self._definitions, "1") | state_dict.get("definitions", {})
         self._always_had_avif = state_dict.get("avif", False)
         if "definitions" not in state_dict:
             carry_over(self.parts, self.memory, steps)
@@ -155,12 +157,13 @@ class Combination:
         name, has_states, classes = name_of(kinds), replays(kinds.values()), kinds.values()
         # On their own, the other parts might have had a larger store, or have delivered a changed policy.
         changes_policy = altered or overrides(classes, "conclude") or overrides(classes, "deliver")
-        less_room = count_stores(classes) not in (0, self.stores) or (has_states and self.memory.teacher_share)
+        beside_policy = bool(count_stores(classes)) and holds_policy(self._kinds.values())
+        less_room = count_stores(classes) not in (0, self.stores) or beside_policy
         if not adapted and (changes_policy or less_room):
             name = f"{name_of(self.parts)} unadapted"
-        settings = deciding_settings(self._config, kinds, self._kinds) | marks("+".join(kinds), self._definitions)
-        if has_states and self.memory.teacher_share:
-            settings["consolidate.teacher_share"] = self.memory.teacher_share
+        settings = deciding_settings(self._config, kinds, self._kinds) | marks(name, self._definitions)
+        if beside_policy:
+            settings["consolidate.held_share"] = self._config.consolidate.held_share
         keeps_frames = "memory.frame_bytes" in settings or not is_built_in(name)
         if keeps_frames and self._config.memory.frame_bytes >= LEAST_FOR_AVIF:
             settings["memory.avif"] = self._always_had_avif or "partly"

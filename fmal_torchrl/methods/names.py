@@ -30,6 +30,7 @@ from fmal_torchrl.methods import (
     specialists,
 )
 from fmal_torchrl.methods.base import Method
+from fmal_torchrl.methods.rehearsal import Rehearsal
 
 PARTS: dict[str, type[Method]] = {
     "fam": fam.FeatureAttention,
@@ -84,6 +85,12 @@ def find_parts(method: str) -> dict[str, type[Method]]:
 def is_built_in(method: str) -> bool:
     """Only of a built-in method do we know which options it reads, and what it does to the network."""
     return not is_address(method)
+
+
+def can_record_anew(method: str) -> bool:
+    """Whether all that the method keeps follows from the networks after each task."""
+    parts = find_parts(method).items() if is_built_in(method) else None
+    return parts is not None and all(name in FINISHING or issubclass(kind, Rehearsal) for name, kind in parts)
 
 
 def name_of(parts: Iterable[str]) -> str:

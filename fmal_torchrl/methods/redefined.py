@@ -6,8 +6,8 @@ from typing import Any
 
 from fmal_torchrl.memory.task_memory import TaskMemory
 
-# Today's definition of each. Up to release 0.5.0 they had the first, which checkpoints and results did not record.
-DEFINITIONS = {"der": "2", "online_ewc": "2"}
+# Today's definition of each. Checkpoints and results did not record the first.
+DEFINITIONS = {"der": "2", "online_ewc": "2", "fmal_plus": "2"}
 
 
 def marks(method: str, definitions: Mapping[str, str]) -> dict[str, str]:

@@ -30,7 +30,7 @@ class Symbols(nn.Module):
         # A row for each kind of cell. One further value of each number stands for all that are out of range.
         cells = torch.cartesian_prod(*(torch.arange(count + 1) for count in self.COUNTS)).split(1, 1)
         found = [each == torch.arange(count) for each, count in zip(cells, self.COUNTS, strict=True)]
-        self.table = torch.cat(found, 1)  # As a buffer, it would be stored and counted with every teacher.
+        self.table = torch.cat(found, 1)  # As a buffer, it would be stored and counted with every copy.
 
     def forward(self, frames: Tensor) -> Tensor:
         row = frames.new_zeros((), dtype=torch.long)

@@ -19,6 +19,11 @@ METRICS = {
     ),
     "worst_task": ("Worst task", "The lowest such share of any task."),
     "plasticity": ("Plasticity", "The same share just after each task's own training, averaged over tasks."),
+    "kept": (
+        "Share of peak",
+        "The final gain as a share of the learner's at the end of its best training on a task, averaged over tasks.",
+    ),
+    "least_kept": ("Least share of peak", "The lowest such share of any task."),
     "performance": (
         "Normalised performance",
         "The final return as a share of each task's range of scores, averaged over tasks.",
@@ -73,6 +78,22 @@ def score(row: Row, rows: Sequence[Row], levels: str) -> list[dict[str, Any]]:
     return [_score(trial, levels, gain, largest, areas) for trial in row.trials]
 
 
+def peaks_by_task(rows: Sequence[Row], levels: str) -> dict[str, list[list[float]]]:
+    """For each task, row and seed, the share of its peak that was kept."""
+    shares = [np.array([_shares_of_peaks(trial, levels) for trial in row.trials]) for row in rows]
+    return {task: [each[:, at].tolist() for each in shares] for at, task in enumerate(rows[0].trials[0].results.tasks)}
+
+
+def _shares_of_peaks(trial: Trial, levels: str) -> Array:
+    results = trial.results
+    (untrained, final), (untrained_error, _) = _measured([results.evaluations[0], trial.final], levels)
+    returns, errors = _measured(results.of_kind("after_task"), levels)
+    peaks = metrics.peak_stages(returns, [*map(results.tasks.index, results.sequence)]), range(len(final))
+    return metrics.specialist_scores(
+        final, untrained, returns[peaks] - untrained, np.hypot(errors[peaks], untrained_error)
+    )
+
+
 def _score(trial: Trial, levels: str, gain: tuple[Array, Array], largest: Array, areas: Array) -> dict[str, Any]:
     results = trial.results
     sequence = [results.tasks.index(name) for name in results.sequence]
@@ -82,6 +103,7 @@ def _score(trial: Trial, levels: str, gain: tuple[Array, Array], largest: Array,
     forgetting, _ = metrics.cora_metrics(delivered, untrained, sequence, largest)
     _, transfer = metrics.cora_metrics(returns, untrained, sequence, largest)
     shares = metrics.specialist_scores(final, untrained, *gain)
+    kept = _shares_of_peaks(trial, levels)
     scaled_returns, scaled_untrained, scaled_final = (
         _normalised(each, results) for each in (returns, untrained, final)
     )
@@ -89,6 +111,8 @@ def _score(trial: Trial, levels: str, gain: tuple[Array, Array], largest: Array,
         "specialist_score": shares.mean(),
         "worst_task": shares.min(),
         "plasticity": metrics.specialist_scores(metrics.just_learned(returns, sequence), untrained, *gain).mean(),
+        "kept": kept.mean(),
+        "least_kept": kept.min(),
         "performance": scaled_final.mean(),
         "backward_transfer": metrics.backward_transfer(scaled_returns, scaled_final, sequence),
         "forward_transfer": metrics.forward_transfer(scaled_returns, scaled_untrained, sequence),

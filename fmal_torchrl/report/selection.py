@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
-from fmal_torchrl.core.options import flatten, from_dict, is_among
+from fmal_torchrl.core.options import flatten, is_among
 from fmal_torchrl.core.user_code import identity
 from fmal_torchrl.envs.tasks import Task
 from fmal_torchrl.methods.names import METHODS, is_built_in, short_name, without_folders
@@ -102,7 +102,7 @@ def find_in_mlflow(store: Store, found: Found) -> None:
 
 def protocol_of(results: Results) -> dict[str, Any]:
     """What must be equal for two runs' returns to be comparable."""
-    config = from_dict(RunConfig, results.config)
+    config = RunConfig.stored(results.config)
 
     def with_code(text: str, address: str) -> str:
         return f"{text} with code {results.code[identity(address)]}" if identity(address) in results.code else text
@@ -168,7 +168,7 @@ def _complete(settings: dict[str, Any], results: Results, method: str) -> dict[s
     listed = {*settings, "ppo", *(("memory.frame_bytes", "memory.selection") if "memory.budget" in settings else ())}
     listed |= set() if is_built_in(method) else {*METHOD_SECTIONS}  # A user's method may read any of these.
     settings = settings | {f"code.{name}": marks for name, marks in results.code.items() if f"code.{name}" in settings}
-    options = flatten(from_dict(RunConfig, results.config))
+    options = flatten(RunConfig.stored(results.config))
     return {key: value for key, value in options.items() if is_among(key, listed)} | settings
 
 

@@ -10,11 +10,11 @@ from PIL import Image
 
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.core.files import replacing
-from fmal_torchrl.core.options import flatten, from_dict
+from fmal_torchrl.core.options import flatten
 from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.report.differences import differences_table, find_pairs
 from fmal_torchrl.report.figures import save_curves, save_scores
-from fmal_torchrl.report.scores import METRICS, reference_row, score, specialist_gain
+from fmal_torchrl.report.scores import METRICS, peaks_by_task, reference_row, score, specialist_gain
 from fmal_torchrl.report.selection import TOLD, Row, protocol_of
 from fmal_torchrl.report.tables import Cell, Table
 from fmal_torchrl.results.metrics import interquartile_mean, specialist_scores
@@ -30,7 +30,7 @@ def write_report(
     """Write ``index.html``, ``tables/`` and ``figures/``. Returns the tables by name, and notes for the reader."""
     results, pairs = rows[0].trials[0].results, find_pairs(rows, compare)
     protocol: list[list[Cell]] = [[key, str(value)] for key, value in protocol_of(results).items()]
-    options = [flatten(from_dict(RunConfig, row.trials[0].results.config)) for row in rows]
+    options = [flatten(RunConfig.stored(row.trials[0].results.config)) for row in rows]
     shared = (key for key in options[0] if key.startswith("ppo.") and len({each[key] for each in options}) == 1)
     protocol += [[key, str(options[0][key])] for key in shared]
     tables = [
@@ -54,6 +54,7 @@ def write_report(
             Table.over_seeds(f"mean{suffix}", f"Means{where}", rows, columns),
             Table.over_seeds(f"iqm{suffix}", f"Interquartile means{where}", rows, columns, interquartile_mean),
             Table.over_seeds(f"returns{suffix}", f"Mean final returns{where}", rows, returns),
+            Table.over_seeds(f"peaks{suffix}", f"Shares of peaks{where}", rows, peaks_by_task(rows, levels)),
             differences_table(f"differences{suffix}", f"Differences seed by seed{where}", rows, pairs, compared),
         ]
         save_curves(rows, levels, out / f"figures/curves{suffix}")

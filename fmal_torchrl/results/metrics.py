@@ -28,6 +28,12 @@ def just_learned(returns: Array, sequence: Sequence[int]) -> Array:
     return np.array([returns[last[task], task] for task in range(returns.shape[1])])
 
 
+def peak_stages(returns: Array, sequence: Sequence[int]) -> Array:
+    """Per task, the one of its own trainings that ended with the best return."""
+    is_own = np.equal.outer(sequence, range(returns.shape[1]))
+    return np.where(is_own, np.nan_to_num(returns, nan=-1e300), -np.inf).argmax(0)
+
+
 def backward_transfer(returns: Array, final: Array, sequence: Sequence[int]) -> float:
     """The mean change since a task was last trained, over all tasks but the last trained."""
     return _mean(np.delete(final - just_learned(returns, sequence), sequence[-1]))

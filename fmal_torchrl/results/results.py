@@ -17,7 +17,7 @@ from fmal_torchrl.methods.redefined import marks, outdated
 if TYPE_CHECKING:
     import pandas
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 LEVEL_NAMES = {"train": "training levels", "unseen": "unseen levels"}
 type Setup = dict[str, Any]
 

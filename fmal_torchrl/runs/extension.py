@@ -6,11 +6,11 @@ from pathlib import Path
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sequence import plan_sequence
 from fmal_torchrl.core.files import copy_file
-from fmal_torchrl.methods.budget import teacher_share
+from fmal_torchrl.methods.budget import holds_policy
 from fmal_torchrl.methods.combination import overrides
-from fmal_torchrl.methods.names import FINISHING, find_parts, is_built_in
+from fmal_torchrl.methods.names import FINISHING, can_record_anew, find_parts, is_built_in
 from fmal_torchrl.methods.own_options import deciding_settings
-from fmal_torchrl.methods.rehearsal import Rehearsal
+from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.models.policy_file import boundary_file, stage_file
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import FREE_TO_CHANGE, differences, stored_config
@@ -37,7 +37,8 @@ def extend(source: Path, run: Experiment) -> None:
     delivers_anew = bool(differences(old, replace(run.config, edited_code="refuse"), _FREE))
     # Format 1 of the results has no deliveries, and what a method concluded with is in no checkpoint.
     lacks_last = not Results.load(source).deliveries and _must_conclude(old, run.config)
-    records_anew = (delivers_anew or lacks_last) and bool(_without_effect_on_training(old, run.config))
+    is_stale = delivers_anew or lacks_last or _has_old_merges(source)
+    records_anew = is_stale and bool(_without_effect_on_training(source, run.config))
     state.load_state_dict(stored, method=not records_anew)
     state.reopen()
     if records_anew:
@@ -55,7 +56,7 @@ def extend(source: Path, run: Experiment) -> None:
 def obstacles_to_continuing(folder: Path, config: RunConfig) -> list[str]:
     stored = stored_config(folder)
     old, new = ([task.description for _, task in plan_sequence(each)] for each in (stored, config))
-    shared = _without_effect_on_training(stored, config)
+    shared = _without_effect_on_training(folder, config)
     obstacles = [f"it differs in {option}" for option in differences(stored, config, {*_FREE, *shared, "adapt"})]
     if not obstacles and not shared and _must_conclude(stored, config):
         obstacles.append("it no longer has the memory from before its last task, so add a task")
@@ -66,23 +67,26 @@ def obstacles_to_continuing(folder: Path, config: RunConfig) -> list[str]:
     return obstacles
 
 
-def can_record_anew(config: RunConfig) -> bool:
-    """Whether all that the method keeps follows from the networks after each task."""
-    parts = find_parts(config.method).items() if is_built_in(config.method) else None
-    return parts is not None and all(name in FINISHING or issubclass(kind, Rehearsal) for name, kind in parts)
-
-
-def _without_effect_on_training(stored: RunConfig, config: RunConfig) -> set[str]:
+def _without_effect_on_training(folder: Path, config: RunConfig) -> set[str]:
     """The options in which ``config`` may differ, if its method would have trained the stored run's networks."""
+    stored = stored_config(folder)
     if not is_built_in(stored.method):  # A stored config may name a user's file, which is never run for that.
         return set()
     old, new = ({n: kind for n, kind in find_parts(c.method).items() if n not in FINISHING} for c in (stored, config))
     if len(plan_sequence(stored)) == 1 and all(kind.plain_first_task for kind in (*old.values(), *new.values())):
         return {"method", "fresh_outputs", *METHOD_SECTIONS}
-    same_room = len({teacher_share(each, find_parts(each.method).values()) for each in (stored, config)}) == 1
-    if old == new and (same_room or not new) and can_record_anew(config):
+    held = {
+        each.consolidate.held_share if holds_policy(find_parts(each.method).values()) else None
+        for each in (stored, config)
+    }
+    same_room = len(held) == 1 and not _has_old_merges(folder)
+    if old == new and (same_room or not new) and can_record_anew(config.method):
         return {"method", *METHOD_SECTIONS} - {key.partition(".")[0] for key in deciding_settings(config, new)}
     return set()
+
+
+def _has_old_merges(folder: Path) -> bool:
+    return (folder / "results.json").exists() and "fmal_plus.definition" in outdated(Results.load(folder).settings)
 
 
 def _must_conclude(stored: RunConfig, config: RunConfig) -> bool:

@@ -11,7 +11,7 @@ from fmal_torchrl.config.custom import stored_value
 from fmal_torchrl.config.schema import METHOD_SECTIONS, ONE_OFF, RunConfig
 from fmal_torchrl.config.sequence import plan_sequence
 from fmal_torchrl.core.files import DamagedFileError, read_json, write_json
-from fmal_torchrl.core.options import flatten, from_dict, is_among
+from fmal_torchrl.core.options import flatten, is_among
 from fmal_torchrl.core.user_code import identity
 from fmal_torchrl.methods.names import find_parts, is_built_in, without_folders
 from fmal_torchrl.methods.own_options import deciding_settings
@@ -19,7 +19,7 @@ from fmal_torchrl.runs.unused_options import unused_so_far
 from fmal_torchrl.tracking.mlflow_run import is_fully_logged
 from fmal_torchrl.training.checkpoints import Checkpoints
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # These say where and how a run is carried out, not what it is.
 _SETUP = {"device", "compile", "threads", "checkpoint_minutes"}
 FREE_TO_CHANGE = {"preset", "experiment", "analysis", *ONE_OFF, *_SETUP}
@@ -29,7 +29,7 @@ _PLANNING = {"tasks", "mode", "num_levels", "start_level", "shift_levels"}
 
 def stored_config(out: Path) -> RunConfig:
     try:
-        return from_dict(RunConfig, read_json(out / "config.json", FORMAT_VERSION))
+        return RunConfig.stored(read_json(out / "config.json", FORMAT_VERSION))
     except TypeError as error:
         raise DamagedFileError(f"{out / 'config.json'} is not the config of a run of this release: {error}") from error
 

@@ -11,10 +11,10 @@ from fmal_torchrl.config.code import TypedCode, addresses
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.config.sequence import plan_sequence
 from fmal_torchrl.core.options import flatten, is_among
-from fmal_torchrl.methods.names import short_name
+from fmal_torchrl.methods.names import can_record_anew, short_name
 from fmal_torchrl.models.policy_file import boundary_file
 from fmal_torchrl.results.results import Results, Setup
-from fmal_torchrl.runs.extension import can_record_anew, extend, obstacles_to_continuing, require_same_spaces
+from fmal_torchrl.runs.extension import extend, obstacles_to_continuing, require_same_spaces
 from fmal_torchrl.runs.folder import check_folder, is_complete, locked, store_config
 from fmal_torchrl.runs.setups import describe_setup, record_setup, setup_params, stored_setups
 from fmal_torchrl.runs.unused_options import OF_DELIVERY, has_kept_nothing
@@ -105,7 +105,7 @@ def _resume(run: Experiment, changed: Sequence[str]) -> bool:
     if stored is None or not state.checkpoints.exist:
         return False
     delivers_anew = any(is_among(key, OF_DELIVERY) for key in changed)
-    records_anew = delivers_anew and can_record_anew(run.config)
+    records_anew = delivers_anew and can_record_anew(run.config.method)
     state.load_state_dict(stored, method=not records_anew and not has_kept_nothing(stored, run.config))
     if records_anew:
         state.forget_recordings(stored)

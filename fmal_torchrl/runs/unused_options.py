@@ -5,7 +5,7 @@ from typing import Any
 
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sections import MANY_TASKS
-from fmal_torchrl.methods.names import find_parts, is_built_in
+from fmal_torchrl.methods.names import can_record_anew, find_parts, is_built_in
 
 _OF_LATER_TASKS = (
     "fam",
@@ -32,9 +32,11 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
     evaluated_within = any(each["kind"] == "periodic" for each in state["results"]["evaluations"])
     thinned = stored.eval.in_full == "score" or (len(state["results"]["tasks"]) > MANY_TASKS and step >= task_steps)
     built_in = is_built_in(stored.method + given.method)  # A user's method may read any option at any time.
+    can_merge_anew = remembered < 2 or can_record_anew(given.method)
     rules = [
         (True, ("engine", "precision")),  # The run records these as a new setup.
-        (remembered < len(given.tasks) * given.cycles, OF_DELIVERY),
+        # Each merge starts from the one before, so all of them must be made again.
+        (remembered < len(given.tasks) * given.cycles, OF_DELIVERY if can_merge_anew else ("adapt",)),
         (step < task_steps * len(given.tasks) * min(stored.cycles, given.cycles), ("cycles",)),
         (step < task_steps, ("steps_per_task",)),
         (step <= task_steps, ("fresh_outputs",)),

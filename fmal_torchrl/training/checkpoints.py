@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fmal_torchrl.core.files import DamagedFileError, read_tensors, write_tensors
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _KEPT = 2
 
 

@@ -25,6 +25,7 @@ def test_a_network_that_computes_in_bf16_is_fitted(fit, outer):
         if fit == "adapt":
             fitted = adapt_policy(new.actor(), memory, steps=100, batch_size=16)
         else:
-            fitted = consolidate_policy(new.actor(), memory, second, "new", states=16, episodes=16, steps=100)
+            sizes = {"states": 16, "episodes": 16, "steps": 100, "batch_size": 24}
+            fitted = consolidate_policy(new.actor(), memory, second, "new", previous=None, lr=5e-3, **sizes)
     before, after = (DistillationLoss(actor)(memory[:])["loss_distill"] for actor in (new.actor(), fitted))
     assert after < before / 20

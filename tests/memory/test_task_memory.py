@@ -156,13 +156,14 @@ def test_format_1_opens():
     assert memory.sample(4)["attention_map"].shape == (4, 8, 6)
 
 
-def test_format_2_opens():
-    memory = TaskMemory().load(Path(__file__).parents[1] / "data/format_2")
+def test_format_2_opens_and_is_saved_whole(tmp_path):
+    TaskMemory().load(Path(__file__).parents[1] / "data/format_2").save(tmp_path)
+    memory = TaskMemory().load(tmp_path)
     assert (memory.sizes, memory.frame_bytes, memory.selection) == ({"first": 3, 2: 2}, 128, "coverage")
     # Its frames are of one grey each: 0, 40 and 80 for the first task, then 0 and 40.
     assert memory["pixels"].float().mean((1, 2, 3)).tolist() == pytest.approx([0, 40, 80, 0, 40], abs=2)
     assert memory.sample(4)["attention_map"].shape == (4, 4, 4)
-    teacher = unpack_network(memory.teachers[2], make_actor(tiny_net()))
+    teacher = unpack_network(memory.packed_networks[2], make_actor(tiny_net()))
     torch.testing.assert_close(actor_logits(teacher, memory[3:], "logits"), memory[3:]["logits"], atol=0.03, rtol=0)
 
 

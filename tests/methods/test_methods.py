@@ -22,8 +22,8 @@ ROOMY = dict.fromkeys(
 ROOMY["pnc"] = "memory.budget=12MB", "steps_per_task=1024"
 # Each method's terms, its bytes under a budget of 1MB or a roomy one, and the method of its training alone.
 EXPECTED = {
-    "fmal_plus": (set(), pytest.approx(78 * STATE, abs=2 * STATE), "finetune"),  # Teachers displace whole rows.
-    "fam+fmal_plus": ({"fam"}, pytest.approx(78 * STATE, abs=2 * STATE), "fam+fmal_plus unadapted"),
+    "fmal_plus": (set(), pytest.approx(58 * STATE + ACTOR / 9, rel=0.03), "finetune"),  # The held policy is packed.
+    "fam+fmal_plus": ({"fam"}, pytest.approx(58 * STATE + ACTOR / 9, rel=0.03), "fam+fmal_plus unadapted"),
     "experts": (set(), pytest.approx(2 * ACTOR / 9, rel=0.1), "finetune"),
     "fmal": ({"fam"}, 78 * STATE, "fam"),
     "finetune": (set(), 0, None),
@@ -68,7 +68,7 @@ def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path):
     assert results["memory_bytes"] == kept
     assert results["memory_bytes"] <= results["config"]["memory"]["budget"] or method == "specialists"
     assert (results["unadapted"] or {}).get("method") == unadapted
-    assert method != "fam+fmal_plus" or "consolidate.teacher_share" in results["unadapted"]["settings"]
+    assert method != "fam+fmal_plus" or "consolidate.held_share" in results["unadapted"]["settings"]
     assert unadapted or results["final"] == results["returns"][-1]
     assert results["delivered"] == [[ANY, None], results["final"]]
 

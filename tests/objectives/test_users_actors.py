@@ -30,6 +30,7 @@ from fmal_torchrl import (
     CLEARLoss,
     DistillationLoss,
     EWCLoss,
+    ExpertMemory,
     FeatureAttentionLoss,
     FeatureMatchingLoss,
     FisherMemory,
@@ -83,13 +84,16 @@ MODES = {"inference": torch.inference_mode, "autocast": partial(torch.autocast, 
 def whole_sequence(network, mode=nullcontext):
     """Records, trains and delivers, with all but the training inside `mode`. Returns what that computed."""
     actor, env = make_actor(network), ClockEnv([5, 7])
-    memory, fisher = TaskMemory(64, teacher_share=0.8), FisherMemory()
+    memory, fisher = TaskMemory(64), FisherMemory()
     with mode():
         states = random_states(64)
         memory.add_task(actor, states, "old")
         fisher.add_task(actor, states[:4], "old")
         assert FeatureAttentionLoss(actor)(memory[:])["fam_distance"] < 1e-5
     memory.add_task(actor, states, "made inside")
+    with mode():
+        (experts := ExpertMemory(10**6)).add_task(actor, states, "old")
+        (previous,) = experts.policy(actor).experts
     perturb(actor, 0.02)
     entropy = actor.get_dist(random_states(2)).entropy().mean()
     terms = FeatureAttentionLoss(actor)(memory[:]).update(EWCLoss(actor, fisher)())
@@ -97,8 +101,9 @@ def whole_sequence(network, mode=nullcontext):
     gradient = torch.cat([weights.grad.flatten() for weights in actor.parameters()])
     with mode():
         adapted = adapt_policy(actor, memory, steps=20, batch_size=16)
-        consolidated = consolidate_policy(actor, memory, env, "new", states=8, episodes=2, steps=3, batch_size=4)
-    assert set(memory.teachers) == {"old", "made inside"}
+        consolidated = consolidate_policy(
+            actor, memory, env, "new", previous=previous, states=8, episodes=2, steps=3, batch_size=4
+        )
     assert not any(part.training for policy in (adapted, consolidated) for part in policy.modules())
     assert actor.training
     errors = [LogitMatchingLoss(policy)(memory[:])["loss_logits"] for policy in (actor, adapted, consolidated)]

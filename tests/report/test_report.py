@@ -68,6 +68,8 @@ def test_a_worked_example(out):
         "Specialist score high": 0.9,
         "Worst task": 0.65,
         "Plasticity": (1 + 5 / 4) / 2,
+        "Share of peak": (0.65 + 4 / 5) / 2,
+        "Least share of peak": 0.65,
         "Normalised performance": (6.5 / 61.5 + 4 / 5) / 2,
         "Backward transfer": -3.5 / 61.5,
         "Forward transfer": 1 / 5,
@@ -80,6 +82,7 @@ def test_a_worked_example(out):
     assert [float(means["finetune"][key]) for key in ("Specialist score", "MB kept", "Minutes")] == [0.625, 0, 1]
     assert float(means["finetune"]["CORA forgetting"]) == 10 * 10 / 12.5
     assert (means["specialists"]["Specialist score"], means["specialists"]["Specialist score low"]) == ("1.0", "")
+    assert [*map(float, [*table(out, "peaks")["lm"].values()][2::3])] == pytest.approx([0.65, 0.8])
     assert table(out, "mean_unseen")["lm"]["Specialist score"] == "undefined"
 
 

@@ -67,3 +67,8 @@ def test_linear_cka():
     assert metrics.linear_cka(first[:, :1], second[:, :1]) == pytest.approx(
         np.corrcoef(first[:, 0], second[:, 0])[0, 1] ** 2
     )
+
+
+def test_a_peak_is_the_best_end_of_a_tasks_own_trainings():
+    returns = np.array([[5, 9], [7, -3], [4, 9], [0, -1]])
+    assert metrics.peak_stages(returns, [0, 1, 0, 1]).tolist() == [0, 3]

@@ -20,7 +20,6 @@ from fmal_torchrl.config.presets import PRESETS
 from fmal_torchrl.config.reading import expand_sweep, read_words
 from fmal_torchrl.config.schema import RunConfig
 from fmal_torchrl.memory import task_memory
-from fmal_torchrl.methods.fmal_plus import Consolidation
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import store_config
 from fmal_torchrl.runs.placing import place_runs
@@ -159,10 +158,9 @@ def test_an_option_that_has_had_no_effect_may_change(tmp_path, store, minibatch,
 
 def test_a_failing_figure_costs_nothing_else(tmp_path, store, monkeypatch, capsys):
     monkeypatch.setattr(run_analysis, "save_measures", lambda *_: 1 / 0)
-    sizes = iter([9, 30_000])  # Teachers of these sizes leave the two tasks unequal numbers of states.
-    monkeypatch.setattr(task_memory, "pack_network", lambda *_: torch.zeros(next(sizes)).byte())
-    monkeypatch.setattr(Consolidation, "conclude", lambda self, actor, *_: actor)
-    results = train(tmp_path, "method=fmal_plus", "memory.budget=300kB", "analysis.states=64")
+    kept = iter([12, 5])  # Memories of earlier releases may have unequal numbers of states.
+    monkeypatch.setattr(task_memory, "covering_states", lambda _, states, __: states[: next(kept)])
+    results = train(tmp_path, "method=lm", "memory.budget=300kB", "analysis.states=64")
     assert len(set(TaskMemory().load(tmp_path).sizes.values())) == 2
     assert re.findall("Could not make .*", capsys.readouterr().err) == [
         "Could not make the drift picture: ZeroDivisionError: division by zero"
@@ -259,7 +257,6 @@ def test_another_last_step_needs_no_new_training(tmp_path):
         assert (continued["evaluations"], continued["deliveries"]) == (whole["evaluations"], whole["deliveries"])
         assert weights(out / "policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     assert continued["seconds"]["training"] == whole["seconds"]["training"]
-    assert TaskMemory().load(out).teachers.keys() == set(whole["tasks"])
 
 
 def test_another_last_step_and_more_tasks_replay_as_the_whole_run_does(tmp_path):
@@ -291,9 +288,8 @@ def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp
     )
 
 
-# A teacher is deflated, so its size varies with the weights that the resumed run ends with.
-@pytest.mark.parametrize(("version", "teachers", "spare_bytes"), [(1, [], 0), (2, ["starpilot", "bossfight"], 1000)])
-def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, teachers, spare_bytes):
+@pytest.mark.parametrize(("version", "packed"), [(1, []), (2, ["starpilot", "bossfight"])])
+def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, packed):
     unpack(f"format_{version}", tmp_path)
     stored = json.loads((tmp_path / "finished/results.json").read_text())
     assert Results.load(tmp_path / "finished").evaluations[-1].train == stored["final"]
@@ -303,11 +299,12 @@ def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, teache
     assert "at step 1,536" in capsys.readouterr().err
     resumed = Results.load(tmp_path / "stopped")
     assert resumed.of_kind("after_task")[0].train == stored["returns"][0]
-    assert abs(resumed.memory_bytes - stored["memory_bytes"]) <= spare_bytes
+    assert resumed.memory_bytes == stored["memory_bytes"] or packed
+    assert (resumed.over_budget, resumed.settings.get("fmal_plus.definition")) == (0, "1+2" if packed else None)
     whole, carried = (TaskMemory().load(tmp_path / name) for name in ("finished", "stopped"))
-    first = slice(whole.sizes["starpilot"])
+    first = slice(min(each.sizes["starpilot"] for each in (whole, carried)))
     assert (whole[first] == carried[first]).all()
-    assert list(carried.teachers) == list(whole.teachers) == teachers
+    assert (list(whole.packed_networks), carried.packed_networks) == (packed, {})
     assert logged_run(store, tmp_path / "stopped") == ("FINISHED", [512, 1024, 1536, 2048])
 
 

@@ -56,3 +56,12 @@ def test_the_episodes_between_tasks_cannot_change_once_used(tmp_path, count, may
     given = load_config([*cues(count), "eval.periodic_episodes=4"])
     unused = unused_so_far(stopped.state.checkpoints.load(), stopped.config, given)
     assert ("eval.periodic_episodes" in unused) == may_change
+
+
+def test_only_what_the_score_reads_is_played_in_full_when_asked(tmp_path):
+    words = ["tasks=[starpilot,bossfight]", "method=lm", "eval.episodes=4", "eval.in_full=score"]
+    results = run(tmp_path / "procgen", *words)[0].results
+    assert [each.unseen_episodes for each in results.evaluations] == [[4, 4], [4, 2], [4, 4], [4, 4]]
+    assert {count for each in results.evaluations for count in each.train_episodes} == {2}
+    results = run(tmp_path / "toy", *cues(3), "eval.in_full=score")[0].results
+    assert [each.train_episodes for each in results.evaluations] == [[6] * 3, [6, 2, 2], [2, 6, 2], [6] * 3, [6] * 3]

@@ -1,10 +1,10 @@
 """A toy sequence on which the loop as a whole must do what the paper says."""
 
 import pytest
+import torch
 from quick import GAMES, TOY, run
 
 from fmal_torchrl import FeatureAttentionLoss
-from fmal_torchrl.memory.packing import unpack_network
 
 LEARNING = [*TOY, "steps_per_task=4096", "ppo.lr=3e-3", "ppo.epochs=2", "ppo.gamma=0", "eval.episodes=64"]
 LEARNING += ["adapt.steps=300", "adapt.lr=0.01", "adapt.batch_size=32", "fam.alpha=0.03"]
@@ -34,22 +34,20 @@ def test_fmal_learns_and_keeps_both(tmp_path, fine_tuned):
     assert drift(state) < drift(fine_tuned) / 2
 
 
-def test_a_task_that_returns_gets_the_logits_and_teacher_of_its_newest_network(tmp_path):
-    words = [
-        *LEARNING,
-        "steps_per_task=2048",
-        "method=fmal_plus",
-        "memory.budget=200kB",
-        "cycles=2",
-        "memory.episodes=32",
-    ]
-    state, _ = run(tmp_path, *words)
-    memory, name = state.method.memory, state.results.tasks[0]
-    rows = memory[: memory.sizes[name]]
-    teacher = unpack_network(memory.teachers[name], state.agent.actor())
-    stale, newest, taught = (
-        actor(rows.select("pixels"))["logits"]
-        for actor in (state.agent_after(1).actor(), state.agent_after(3).actor(), teacher)
-    )
+@pytest.mark.parametrize(
+    ("held_share", "kind"), [(0.9, torch.nn.Module), (0.01, torch.Tensor)], ids=["exact", "packed"]
+)
+def test_fmal_plus_keeps_both_where_its_learner_forgets(tmp_path, held_share, kind):
+    words = ["method=fmal_plus", "memory.budget=200kB", "consolidate.steps=200", f"consolidate.held_share={held_share}"]
+    state, _ = run(tmp_path, *LEARNING, *words, "consolidate.batch_size=16", "consolidate.lr=0.01")
+    assert state.results.of_kind("after_task")[-1].train[0] < 0.7 < 0.85 < min(state.results.deliveries[-1].train)
+    assert isinstance(state.method.parts["fmal_plus"].held, kind)
+    assert 180_000 < state.results.memory_bytes <= 200_000
+
+
+def test_a_task_that_returns_gets_the_logits_of_its_newest_network(tmp_path):
+    state, _ = run(tmp_path, *LEARNING, "steps_per_task=1024", "method=lm", "cycles=2", "memory.episodes=32")
+    rows = state.method.memory[: state.method.memory.sizes[state.results.tasks[0]]]
+    stale, newest = (state.agent_after(count).actor()(rows.select("pixels"))["logits"] for count in (1, 3))
     assert rows["logits"].allclose(newest, atol=1e-5)
-    assert 3 * (taught - newest).abs().mean() < (taught - stale).abs().mean()
+    assert not rows["logits"].allclose(stale, atol=1e-2)
