@@ -56,9 +56,13 @@ def main() -> None:
 def is_stored(run: Run, results: Path) -> bool:
     if not (path := run.stored(results)).exists():
         return False
-    if changed := differences(RunConfig.stored(Results.load(path).config), build_config(options(run))):
-        sys.exit(f"{path} was run with other options: {', '.join(changed)}. Name a new folder with --results.")
+    require_as_planned(run, path)
     return True
+
+
+def require_as_planned(run: Run, path: Path) -> None:
+    if changed := differences(RunConfig.stored(Results.load(path).config), build_config(options(run))):
+        sys.exit(f"{path} was run with other options: {', '.join(changed)}. Delete it, or name new --results.")
 
 
 def options(run: Run) -> dict[str, str]:
@@ -94,6 +98,7 @@ def carry_out(wanted: Sequence[Run], results: Path, jobs: int) -> None:
 def keep_finished(wanted: Sequence[Run], results: Path) -> None:
     for run in (run for run in wanted if run.part and not run.stored(results).exists()):
         if (path := folder(run, results) / "results.json").exists():
+            require_as_planned(run, path)
             keep_result(path, run.stored(results))
 
 

@@ -1,5 +1,6 @@
 """A run of a study, the training that it shares with others, and the choice among trials."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,7 +65,10 @@ class Tuning:
         evaluations = {method: Results.load(path).evaluations for method, path in paths.items()}
         ends = {name: np.array([getattr(e[at], self.levels) for at in (-1, 0)]) for name, e in evaluations.items()}
         gain = np.subtract(*ends.pop("specialists"))
-        return max(ends, key=lambda method: specialist_scores(*ends[method], gain, 0 * gain).mean())
+        error = np.hypot(*(getattr(evaluations["specialists"][at], f"{self.levels}_error") for at in (-1, 0)))
+        if np.isnan(specialist_scores(gain, 0 * gain, gain, error)).any():
+            sys.exit(f"No trial can be scored: {paths['specialists']} has a task without a clear gain.")
+        return max(ends, key=lambda method: specialist_scores(*ends[method], gain, error).mean())
 
     def tuned(self, method: str, results: Path) -> str | None:
         return self.winner(self.variants(method), results)

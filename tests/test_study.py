@@ -36,7 +36,7 @@ def test_the_bench_reports_what_won_on_another_seed(tmp_path):
         """The second of a method's trials wins, as does the other setting of fresh_outputs."""
         option, values = bench_plan.TRIALS.get(run.method.split()[0], ("", [0, 0]))
         merit = (f"{option}={values[1]:g}" in run.method.split()) + ("fresh_outputs" in run.method)
-        ends = [Evaluation(0, kind, 2, *[[mean]] * 4) for kind, mean in (("untrained", 0), ("final", 1 + merit))]
+        ends = [Evaluation(0, kind, 2, *[[mean], [0.1]] * 2) for kind, mean in (("untrained", 0), ("final", 1 + merit))]
         run.stored(tmp_path).parent.mkdir(parents=True, exist_ok=True)
         Results([], [], [], 1, ends).save(run.stored(tmp_path))
 

@@ -42,7 +42,7 @@ def _draw_task(panel: Axes, results: Results, index: int) -> None:
             look: dict[str, Any] = (
                 {"marker": ".", "alpha": 0.55, "linewidth": 1} if periodic else {"marker": "o", "capsize": 3}
             )
-            name = f"learner{where}, {episodes_in(known)}"
+            name = f"learner{where}, {episodes_in(known, levels)}"
             panel.errorbar([e.step for e in known], means, errors, linestyle=line, color=colour, label=name, **look)
         if known := [each for each in results.deliveries or [final] if getattr(each, levels)[index] is not None]:
             means, errors = ([getattr(each, key)[index] for each in known] for key in (levels, f"{levels}_error"))

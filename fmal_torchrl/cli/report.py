@@ -8,7 +8,7 @@ from pathlib import Path
 from fmal_torchrl.cli.errors import explaining_failure
 from fmal_torchrl.core.text import aligned
 from fmal_torchrl.report.selection import Found, Row, find_in_folders, find_in_mlflow, make_rows
-from fmal_torchrl.report.writing import write_report
+from fmal_torchrl.report.writing import SUFFIXES, write_report
 from fmal_torchrl.tracking.mlflow_run import database_of
 from fmal_torchrl.tracking.store import Store
 
@@ -40,10 +40,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not rows:
             raise ValueError("Found no finished run.")
         tables, notes = write_report(rows, found.left_out, out, args.compare)
-        shown = [tables["mean"].header.index(title) for title in _PRINTED]
-        print(aligned([[row[column] for column in shown] for row in tables["mean"].text()]), *notes, sep="\n")
+        means = tables[f"mean{(lead := SUFFIXES[rows[0].trials[0].results.scored_levels])}"]
+        shown = [means.header.index(title) for title in _PRINTED]
+        print(means.title, aligned([[row[column] for column in shown] for row in means.text()]), *notes, sep="\n")
         if args.compare:
-            print(f"\n{aligned([row[:4] for row in tables['differences'].text()])}")
+            print(f"\n{aligned([row[:4] for row in tables[f'differences{lead}'].text()])}")
         print(f"\nThe report is {out / 'index.html'}")
         if args.no_mlflow:
             return

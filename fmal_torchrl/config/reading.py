@@ -13,7 +13,7 @@ from fmal_torchrl.config.code import fingerprints, require_typed
 from fmal_torchrl.config.custom import custom_values, spellings
 from fmal_torchrl.config.file import read_config_file
 from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS
-from fmal_torchrl.config.schema import ONE_OFF, RETIRED, RunConfig
+from fmal_torchrl.config.schema import ONE_OFF, RunConfig
 from fmal_torchrl.config.sections import LaunchConfig
 from fmal_torchrl.config.sequence import plan_sequence
 from fmal_torchrl.config.syntax import unquoted, written
@@ -22,6 +22,7 @@ from fmal_torchrl.core.checks import choice
 from fmal_torchrl.core.options import check_options, from_dict, is_among, options
 from fmal_torchrl.methods.names import is_built_in, name_of, part_names
 from fmal_torchrl.methods.own_options import BUILT_IN, own_defaults
+from fmal_torchrl.methods.redefined import merge_options
 from fmal_torchrl.models.cnns import network_name
 
 MOST_RUNS = 1000  # Slurm's usual limit for an array.
@@ -41,7 +42,8 @@ def read_words(words: Sequence[str]) -> dict[str, str]:
     path = unquoted(typed.pop("config")) if "config" in typed else None
     from_file = {} if path is None else read_config_file(Path(path))
     if from_file.pop("format_version", None):  # A run's config.json.
-        from_file = {key: text for key, text in from_file.items() if not is_among(key, (*ONE_OFF, *RETIRED, "code"))}
+        from_file = {key: text for key, text in from_file.items() if not is_among(key, (*ONE_OFF, "code"))}
+        from_file = merge_options(from_file, "consolidate.")
         _assign(stored := RunConfig(), from_file)
         require_typed(stored, typed, f"config={path}")
     if "config" in map(_option_name, from_file):

@@ -10,11 +10,11 @@ from fmal_torchrl.config.sections import AnalysisConfig, EvalConfig, MemoryConfi
 from fmal_torchrl.core.options import check_options, from_dict, option
 from fmal_torchrl.memory.compression import checked_frame_bytes
 from fmal_torchrl.methods.own_options import BUILT_IN
+from fmal_torchrl.methods.redefined import merge_options
 from fmal_torchrl.models.cnns import NETWORKS
 
 LONGEST_SEQUENCE = 10_000
 ONE_OFF = ("out", "continue_from", "parent_run", "name", "edited_code")  # These do not carry over to another run.
-RETIRED = ("consolidate.teacher_share",)  # Stored configs up to format 3 have these.
 
 
 @dataclass
@@ -91,7 +91,7 @@ class RunConfig(_OfMethods, _Common):
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> RunConfig:
         """From the ``asdict`` of this release or an earlier one."""
-        return from_dict(cls, values, without=RETIRED)
+        return from_dict(cls, {**values, "consolidate": merge_options(values.get("consolidate", {}))})
 
     def check(self) -> None:
         """Refuse impossible values, and bring words to lower case."""

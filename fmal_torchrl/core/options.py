@@ -58,13 +58,7 @@ def is_among(key: str, keys_and_sections: Collection[str]) -> bool:
     return key in keys_and_sections or key.partition(".")[0] in keys_and_sections
 
 
-def from_dict(kind: Any, values: Mapping[str, Any], without: Collection[str] = (), prefix: str = "") -> Any:
+def from_dict(kind: Any, values: Mapping[str, Any]) -> Any:
     """Undo ``asdict``. Options that ``values`` lacks take their defaults."""
     sections = {spec.name: spec.type for spec in fields(kind) if is_dataclass(spec.type)}
-    return kind(
-        **{
-            key: from_dict(sections[key], item, without, f"{prefix}{key}.") if key in sections else item
-            for key, item in values.items()
-            if prefix + key not in without
-        }
-    )
+    return kind(**{key: from_dict(sections[key], item) if key in sections else item for key, item in values.items()})

@@ -14,6 +14,7 @@ from fmal_torchrl.core.frames import SCALE_KEY, take, unpack_frames
 from fmal_torchrl.core.modules import copy_of, device_of, plain_modes
 from fmal_torchrl.core.seeding import derive_seed
 from fmal_torchrl.fitting.minimising import minimise
+from fmal_torchrl.fitting.muon import MuonAndAdam
 from fmal_torchrl.memory.task_memory import TaskMemory
 from fmal_torchrl.objectives.actor import actor_feature_maps, actor_logits, find_logits_key
 from fmal_torchrl.objectives.logit_matching import LogitMatchingLoss
@@ -50,7 +51,7 @@ def adapt_policy(
             def error() -> Tensor:
                 return loss(prepare(memory.sample(batch_size, generator=generator)))["loss_logits"]
 
-            minimise(error, torch.optim.Adam(dense, lr=lr, fused=True), steps, "Adaptation")
+            minimise(error, MuonAndAdam(dense, lr=lr), steps, "Adaptation")
     return adapted
 
 

@@ -19,6 +19,10 @@ class OldStates:
         allowed = torch.tensor([task != exclude for task in memory.tasks])
         self._starts, self._sizes = (sizes.cumsum(0) - sizes)[allowed], sizes[allowed]
 
+    @property
+    def tasks(self) -> int:
+        return len(self._sizes)
+
     def plain(self, count: int) -> TensorDictBase:
         return self._of(self._tasks(count))
 
@@ -28,7 +32,7 @@ class OldStates:
         return self._of(tasks).exclude("logits").apply(_collage, self._of(tasks))
 
     def _tasks(self, count: int) -> Tensor:
-        return torch.randperm(len(self._sizes))[torch.arange(count) % len(self._sizes)]
+        return torch.randperm(self.tasks)[torch.arange(count) % self.tasks]
 
     def _of(self, tasks: Tensor) -> TensorDictBase:
         return take_rows(self._rows, self._starts[tasks] + torch.randint(2**62, tasks.shape) % self._sizes[tasks])

@@ -1,5 +1,6 @@
 """Merging the learner of a new task into the policy of the old ones: the last step of ``fmal_plus``."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -21,7 +22,7 @@ from fmal_torchrl.objectives.attention import at_least_float32
 from fmal_torchrl.objectives.distillation import DistillationLoss
 
 _COLLAGE_SHARE = 0.75
-_CHUNK = 256
+_DRAWN_AT_ONCE, _CHUNK = 8192, 256
 
 
 def consolidate_policy(
@@ -34,9 +35,9 @@ def consolidate_policy(
     states: int = 32_768,
     episodes: int = 128,
     steps: int = 6000,
-    batch_size: int = 48,
-    lr: float = 2e-3,
-    weight_decay: float = 0.0,
+    batch_size: int = 96,
+    lr: float = 6e-3,
+    weight_decay: float = 0.1,
 ) -> TensorDictModuleBase:
     """A copy of ``previous`` that is fitted to play ``task`` as ``actor`` does, and the old tasks as before.
 
@@ -53,42 +54,56 @@ def consolidate_policy(
             None, as for the first task, the copy starts as ``actor`` and has only the stored logits to go by.
         states: the number of states played in ``env``. They are not kept.
         episodes: the least number of episodes to draw them from.
-        steps: the number of optimiser steps: Muon's for weights, and Adam's for biases and gains.
-        batch_size: the number of states of ``task`` per step. The old tasks share as many again.
-        lr: the first learning rate, which falls to zero along a cosine.
-        weight_decay: decoupled, as in AdamW.
+        steps: the number of optimiser steps: Muon's for the inner weights, and Adam's for the rest.
+        batch_size: the number of states per step. Tasks share them equally, but ``task`` gets at least a third.
+        lr: Muon's first learning rate, which falls to zero along a cosine. Adam's is a quarter of it.
+        weight_decay: of the inner weights, as in AdamW.
     """
     states, episodes = whole_number("states", states), whole_number("episodes", episodes)
-    steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size)
+    steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size, low=2)
     lr, weight_decay = real_number("lr", lr), real_number("weight_decay", weight_decay)
     if previous is not None and not set(previous.parameters()).isdisjoint(actor.parameters()):
         raise ValueError("previous shares weights with the actor, and so has forgotten as much. Pass the last result.")
-    with private_random_stream(derive_seed(memory.seed, "consolidate")):
-        played = draw_states(actor, env, states, episodes) if memory.has_task_besides(task) else None
+    if not memory.has_task_besides(task):
         with plain_modes(device_of(actor)):
-            if played is None:
-                return copy_of(actor)
+            return copy_of(actor)
+    with private_random_stream(derive_seed(memory.seed, "consolidate")):
+        new = _own_play(actor, env, states, episodes)
+        with plain_modes(device_of(actor)):
             student = copy_of(actor if previous is None else previous)
-            new = _labelled(actor, pack_frames(played).apply(channels_last))
-            loss, draw = (
-                DistillationLoss(student, alpha=1),
-                _batches(new, OldStates(memory, task), previous, batch_size),
-            )
-            weights = [each for each in student.parameters() if each.requires_grad]
-            optimizer = MuonAndAdam(weights, (w for w in weights if w.ndim > 1), lr=lr, weight_decay=weight_decay)
+            loss = DistillationLoss(student, alpha=1)
+            draw = _batches(new, OldStates(memory, task), previous, batch_size)
+            optimizer = _optimizer(student, new["logits"].shape[-1], lr, weight_decay)
             minimise(lambda: loss(draw())["loss_distill"], optimizer, steps, "Consolidation")
     return student
+
+
+def _own_play(actor: TensorDictModuleBase, env: EnvBase, states: int, episodes: int) -> TensorDictBase:
+    """Labelled states, drawn a part at a time since a draw takes several times the room of its result."""
+    parts, draws = [], math.ceil(states / _DRAWN_AT_ONCE)
+    for _ in range(draws):
+        played = draw_states(actor, env, math.ceil(states / draws), math.ceil(episodes / draws))
+        with plain_modes(device_of(actor)):
+            parts += [_labelled(actor, pack_frames(chunk)) for chunk in played.split(_CHUNK)]
+    return TensorDict.cat(parts).apply(channels_last)
+
+
+def _optimizer(student: TensorDictModuleBase, actions: int, lr: float, weight_decay: float) -> MuonAndAdam:
+    weights = [each for each in student.parameters() if each.requires_grad]
+    inner = [each for each in weights if each.ndim > 1 and len(each) != actions]
+    return MuonAndAdam(weights, inner, lr=lr / 4, muon_lr=lr, momentum=0.8, muon_decay=weight_decay)
 
 
 def _batches(
     new: TensorDictBase, old: OldStates, previous: TensorDictModuleBase | None, batch_size: int
 ) -> Callable[[], TensorDictBase]:
     """A function that draws the states of one step, with their target logits."""
-    collages = 0 if previous is None else int(_COLLAGE_SHARE * batch_size)
+    own = math.ceil(batch_size / min(old.tasks + 1, 3))
+    collages = 0 if previous is None else int(_COLLAGE_SHARE * (batch_size - own))
 
     def draw() -> TensorDictBase:
         # The stored logits are those of each task's own learner, so that errors do not add up over merges.
-        parts = [take_rows(new, torch.randint(len(new), (batch_size,))), old.plain(batch_size - collages)]
+        parts = [take_rows(new, torch.randint(len(new), (own,))), old.plain(batch_size - own - collages)]
         if previous is not None and collages:
             parts.append(_labelled(previous, old.collages(collages)))
         return TensorDict.cat([part.select(*new.keys(True, True)) for part in parts])
@@ -100,5 +115,5 @@ def _labelled(teacher: TensorDictModuleBase, states: TensorDictBase) -> TensorDi
     """The teacher's inputs among ``states``, and its logits."""
     inputs, key = states.select(*teacher.in_keys, SCALE_KEY, strict=False), find_logits_key(teacher)
     with fixed_weights(device_of(teacher)):
-        logits = torch.cat([actor_logits(teacher, chunk, key) for chunk in inputs.split(_CHUNK)])
+        logits = actor_logits(teacher, inputs, key)
     return inputs.set("logits", at_least_float32(logits).cpu())

@@ -1,12 +1,10 @@
 """Muon (Jordan et al., 2024), with Adam for the parameters that it does not suit."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_MOMENTUM = 0.9
 # Muon's updates are scaled to this root mean square, which is about that of Adam's, so that their rates compare.
 _UPDATE_SIZE = 0.2
 
@@ -20,26 +18,35 @@ class MuonAndAdam(torch.optim.Adam):
     def __init__(
         self,
         parameters: Iterable[Tensor],
-        matrices: Iterable[Tensor],
+        matrices: Iterable[Tensor] = (),
+        *,
+        lr: float,
+        muon_lr: float = 0.0,
+        momentum: float = 0.9,
+        muon_decay: float = 0.0,
+        eps: float = 1e-8,
         precision: torch.dtype = torch.float32,
-        **of_adam: Any,
     ) -> None:
-        super().__init__(parameters, fused=True, decoupled_weight_decay=True, **of_adam)
-        self._momenta, self._precision = {weight: torch.zeros_like(weight) for weight in matrices}, precision
+        super().__init__(parameters, lr=lr, eps=eps, fused=True)
+        self._momenta = {weight: torch.zeros_like(weight) for weight in matrices}
+        self._rates, self._momentum, self._decay, self._precision = (lr, muon_lr), momentum, muon_decay, precision
+        self.scale_rates(1)
 
-    @property
-    def muon_lr(self) -> float:
-        return self.param_groups[0]["lr"]
+    def scale_rates(self, share: float) -> None:
+        """Set both rates to this share of the first ones."""
+        adam_lr, self._muon_lr = (share * rate for rate in self._rates)
+        for group in self.param_groups:
+            group["lr"] = adam_lr
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for weight, momentum in self._momenta.items():
             if weight.grad is not None:
-                ahead = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM).flatten(1)
+                ahead = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - self._momentum), self._momentum).flatten(1)
                 size = _UPDATE_SIZE * max(ahead.shape) ** 0.5
-                if decay := self.defaults["weight_decay"]:
-                    weight.mul_(1 - self.muon_lr * decay)
-                weight.sub_(_orthogonalised(ahead, self._precision).reshape(weight.shape), alpha=self.muon_lr * size)
+                if self._decay:
+                    weight.mul_(1 - self._muon_lr * self._decay)
+                weight.sub_(_orthogonalised(ahead, self._precision).reshape(weight.shape), alpha=self._muon_lr * size)
                 weight.grad = None  # So Adam passes it over.
         super().step()
 

@@ -28,12 +28,12 @@ class Consolidation(Method):
         "consolidate.steps": option(_DEFAULTS["steps"], "Optimiser steps of each merge.", low=1),
         "consolidate.batch_size": option(
             _DEFAULTS["batch_size"],
-            "States of the newest task per step. The old tasks share as many again.",
-            low=1,
+            "States per step. Tasks share them equally, but the newest gets at least a third.",
+            low=2,
             high=LARGEST_BATCH,
         ),
-        "consolidate.lr": option(_DEFAULTS["lr"], "First learning rate, which falls to zero along a cosine.", high=1),
-        "consolidate.weight_decay": option(_DEFAULTS["weight_decay"], "Decoupled weight decay."),
+        "consolidate.lr": option(_DEFAULTS["lr"], "Muon's first rate, which falls to zero along a cosine.", high=1),
+        "consolidate.weight_decay": option(_DEFAULTS["weight_decay"], "Decay of the weights that Muon steps."),
     }
     stores_states = holds_policy = plain_first_task = True
     stores_maps = False

@@ -31,6 +31,15 @@ def trained_on(definitions: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def merge_options(stored: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Up to format 3, a config has the teachers' share, and defaults that suited only the first ``fmal_plus``."""
+    if f"{prefix}teacher_share" not in stored:
+        return dict(stored)
+    first = {"states": "8192", "steps": "2500", "batch_size": "24", "lr": "0.003"}
+    retired = {prefix + key for key, default in first.items() if str(stored.get(prefix + key)) == default}
+    return {key: value for key, value in stored.items() if key not in (*retired, f"{prefix}teacher_share")}
+
+
 def renamed(part: str, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Up to format 3, EWC's anchors had another name."""
     return {"anchors": state["fisher"]} if part in ("ewc", "online_ewc") and "fisher" in state else state

@@ -89,7 +89,7 @@ def save_curves(rows: Sequence[Row], levels: str, path: Path) -> None:
         handles = [Line2D([], [], **style) for style in styles]
         figure.legend(handles, labels, loc="outside lower center", ncols=columns)
         where = f" on {LEVEL_NAMES[levels]}" * results.has_levels
-        sizes = f"Markers: {episodes_in(each for each in results.evaluations if each.kind != 'periodic')}."
+        sizes = f"Markers: {episodes_in((each for each in results.evaluations if each.kind != 'periodic'), levels)}."
         sizes += "".join(f" Lines: {each.episodes} episodes." for each in results.of_kind("periodic")[:1])
         figure.suptitle(f"Mean return{where}, with 95% intervals over seeds. {sizes}")
 

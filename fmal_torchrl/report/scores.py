@@ -52,7 +52,9 @@ def reference_row(rows: Sequence[Row]) -> Row | None:
     """The specialists that scores are shares of. Of several settings, the one with the best mean rank on the tasks."""
     if not (specialists := [row for row in rows if row.method == "specialists"]):
         return None
-    finals = [np.mean([trial.final.train for trial in row.trials], 0) for row in specialists]
+    finals = [
+        np.mean([getattr(each.final, each.results.scored_levels) for each in row.trials], 0) for row in specialists
+    ]
     return specialists[stats.rankdata(finals, axis=0).sum(1).argmax()]
 
 

@@ -20,6 +20,7 @@ from fmal_torchrl.report.tables import Cell, Table
 from fmal_torchrl.results.metrics import interquartile_mean, specialist_scores
 from fmal_torchrl.results.results import LEVEL_NAMES
 
+SUFFIXES = {"train": "", "unseen": "_unseen"}  # Of the names of tables and figures.
 _DECIDED_BY = {"times": ("device", "threads", "precision", "fmal-torchrl"), "frames": ("engine", "envpool")}
 _PLOTTED = ("specialist_score", "plasticity", "performance", "backward_transfer")
 
@@ -38,7 +39,7 @@ def write_report(
         Table("protocol", "The protocol of every run", ["Setting", "Value"], protocol),
     ]
     for levels in LEVEL_NAMES if results.has_levels else ["train"]:
-        suffix, where = "_unseen" * (levels == "unseen"), f" on {LEVEL_NAMES[levels]}" * results.has_levels
+        suffix, where = SUFFIXES[levels], f" on {LEVEL_NAMES[levels]}" * results.has_levels
         scores = [score(row, rows, levels) for row in rows]
         columns = {title: [[each[key] for each in row] for row in scores] for key, (title, _) in METRICS.items()}
         returns = {
@@ -58,7 +59,7 @@ def write_report(
             differences_table(f"differences{suffix}", f"Differences seed by seed{where}", rows, pairs, compared),
         ]
         save_curves(rows, levels, out / f"figures/curves{suffix}")
-        if levels == "train":
+        if levels == results.scored_levels:
             save_scores(rows, {METRICS[key][0]: columns[METRICS[key][0]] for key in _PLOTTED}, out / "figures/scores")
             trials: list[list[Cell]] = [
                 [row.label, trial.seed, trial.name, *map(float, values.values())]
@@ -77,6 +78,7 @@ def write_report(
         tasks=results.tasks,
         used=len({trial.name for row in rows for trial in row.trials}),
         notes=notes,
+        lead=SUFFIXES[results.scored_levels],
         tables=by_name,
         images={path.stem: _embedded(path) for path in (out / "figures").glob("*.png")},
         unadapted=[row for row in rows if row.adapted_as],
@@ -94,9 +96,14 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     else:
         if sum(row.method == "specialists" for row in rows) > 1:
             notes.append(f"Specialist scores are shares of the best specialists, {reference.label}.")
-        tasks, (gain, error) = trials[0].results.tasks, specialist_gain(rows, "train")
+        tasks, (gain, error) = trials[0].results.tasks, specialist_gain(rows, trials[0].results.scored_levels)
         if unclear := np.array(tasks)[np.isnan(specialist_scores(gain, 0 * gain, gain, error))].tolist():
             notes.append(f"Specialist scores are undefined: specialists gained nothing clear on {', '.join(unclear)}.")
+    if (evaluation := RunConfig.stored(trials[0].results.config).eval).in_full == "score":
+        notes.append(
+            f"With eval.in_full=score, returns have only {min(evaluation.periodic_episodes, evaluation.episodes)} "
+            "episodes where no score or share of a peak reads them, and on training levels if a task has unseen ones."
+        )
     if told := [row.label.removesuffix(TOLD) for row in rows if row.trials[0].results.told_task]:
         notes.append(f"These are told which task they are playing, and the others are not: {', '.join(told)}.")
     if old := [row.label for row in rows if outdated(row.trials[0].settings)]:

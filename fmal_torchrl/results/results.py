@@ -101,6 +101,12 @@ class Results:
         return any(task.has_levels for task in self.definitions)
 
     @property
+    def scored_levels(self) -> str:
+        """The set of levels that reports lead with: the one that got all episodes."""
+        is_thinned = self.config.get("eval", {}).get("in_full") == "score"
+        return "unseen" if is_thinned and all(task.has_levels for task in self.definitions) else "train"
+
+    @property
     def code(self) -> dict[str, str]:
         """The fingerprint of each piece of the user's code; several, if it was edited along the way."""
         return {
@@ -152,9 +158,10 @@ class Results:
         return results
 
 
-def episodes_in(evaluations: Iterable[Evaluation]) -> str:
+def episodes_in(evaluations: Iterable[Evaluation], *level_sets: str) -> str:
     """As ``128 episodes`` or ``32 to 128 episodes``."""
-    fewest, *others = sorted({count for each in evaluations for count in each.train_episodes if count})
+    counts = {count for each in evaluations for levels in level_sets for count in getattr(each, f"{levels}_episodes")}
+    fewest, *others = sorted(filter(None, counts)) or [0]
     return f"{fewest} to {others[-1]} episodes" if others else f"{fewest} episodes"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sections import MANY_TASKS
 from fmal_torchrl.methods.names import can_record_anew, find_parts, is_built_in
+from fmal_torchrl.methods.redefined import marks, outdated
 
 _OF_LATER_TASKS = (
     "fam",
@@ -32,11 +33,16 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
     evaluated_within = any(each["kind"] == "periodic" for each in state["results"]["evaluations"])
     thinned = stored.eval.in_full == "score" or (len(state["results"]["tasks"]) > MANY_TASKS and step >= task_steps)
     built_in = is_built_in(stored.method + given.method)  # A user's method may read any option at any time.
+    # Each merge starts from the one before, so all of them must be made again.
     can_merge_anew = remembered < 2 or can_record_anew(given.method)
+    # Recording anew would hide that training has replayed the smaller memory of the first fmal_plus.
+    hides_history = step > task_steps and "fmal_plus.definition" in outdated(
+        marks(stored.method, state["method"].get("definitions", {}))
+    )
+    can_deliver_anew = remembered < len(given.tasks) * given.cycles and not hides_history
     rules = [
         (True, ("engine", "precision")),  # The run records these as a new setup.
-        # Each merge starts from the one before, so all of them must be made again.
-        (remembered < len(given.tasks) * given.cycles, OF_DELIVERY if can_merge_anew else ("adapt",)),
+        (can_deliver_anew, OF_DELIVERY if can_merge_anew else ("adapt",)),
         (step < task_steps * len(given.tasks) * min(stored.cycles, given.cycles), ("cycles",)),
         (step < task_steps, ("steps_per_task",)),
         (step <= task_steps, ("fresh_outputs",)),

@@ -52,5 +52,5 @@ def returns_table(results: Results) -> str:
             rows.append(row("  delivered", delivered))
     rows.append(row("final", results.evaluations[-1]))
     where = " on training levels (and on unseen ones)" * results.has_levels
-    episodes = episodes_in(each for each in results.evaluations if each.kind != "periodic")
+    episodes = episodes_in((each for each in results.evaluations if each.kind != "periodic"), "train", "unseen")
     return f"Mean return over {episodes}{where}\n{aligned(rows)}"

@@ -17,22 +17,15 @@ class AgentOptimizer(MuonAndAdam):
 
     def __init__(self, agent: Agent, config: PPOConfig, others: Sequence[Tensor] = ()) -> None:
         inner = [weight for layer in (agent.cnn, agent.hidden) for weight in layer.parameters() if weight.ndim > 1]
-        super().__init__(
-            agent.parameters(), inner if config.muon_lr else (), agent.cnn.precision, lr=config.lr, eps=1e-5
-        )
+        rates = {"lr": config.lr, "muon_lr": config.muon_lr, "eps": 1e-5}
+        super().__init__(agent.parameters(), inner if config.muon_lr else (), precision=agent.cnn.precision, **rates)
         if others:
             self.add_param_group({"params": list(others)})
-        self._config, self._left = config, 1.0
-
-    @property
-    def muon_lr(self) -> float:
-        return self._left * self._config.muon_lr
+        self._anneal_steps = config.anneal_steps
 
     def anneal(self, steps: int) -> None:
         """Set the rates for the update that follows this many steps of a task."""
-        self._left = 1 - steps / self._config.anneal_steps if self._config.anneal_steps else 1
-        for group in self.param_groups:
-            group["lr"] = self._left * self._config.lr
+        self.scale_rates(1 - steps / self._anneal_steps if self._anneal_steps else 1)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | ({"muon": list(self._momenta.values())} if self._momenta else {})

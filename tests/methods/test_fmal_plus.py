@@ -1,4 +1,5 @@
 import tarfile
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,8 @@ def test_the_options_of_merges_change_only_if_all_can_be_made_again(tmp_path, me
         learn(stopped, Updates(lambda doing, _: doing.startswith("task 3")))
     unused = unused_so_far(stopped.state.checkpoints.load(), stopped.config, stopped.config)
     assert ("consolidate.steps" in unused) == may_change
+    (state := stopped.state.checkpoints.load())["method"]["definitions"] = {}  # As release 0.7 left it.
+    assert "consolidate.steps" not in unused_so_far(state, stopped.config, stopped.config)
 
 
 def test_a_run_of_release_0_7_opens_whole_and_is_merged_anew_when_it_is_continued(tmp_path, store, no_picture):
@@ -45,7 +48,6 @@ def test_a_run_of_release_0_7_opens_whole_and_is_merged_anew_when_it_is_continue
         archive.extractall(tmp_path)
     out = tmp_path / "fmal_plus"
     code = [f"tasks=[{{game:{GAMES}:Cue,size:3}},{{game:{GAMES}:Cue,size:3,task:1}}]", f"network={GAMES}:cnn"]
-    assert load_config([f"config={out / 'config.json'}", *code]).method == "fmal_plus"
     main([*code, "edited_code=accept", f"continue_from={out}", f"out={tmp_path / 'again'}"])
     old, new = Results.load(out), Results.load(tmp_path / "again")
     assert (TaskMemory().load(out).nbytes, list(TaskMemory().load(out).packed_networks)) == (
@@ -53,5 +55,8 @@ def test_a_run_of_release_0_7_opens_whole_and_is_merged_anew_when_it_is_continue
         old.tasks,
     )
     assert [each.settings["fmal_plus.definition"] for each in (old, new)] == ["1", "2"]
+    expected = load_config(["preset=smoke", "consolidate.steps=2"]).consolidate
+    assert new.config["consolidate"] == asdict(expected) != old.config["consolidate"]
+    assert load_config([f"config={out / 'config.json'}", *code]).consolidate == expected
     assert new.of_kind("after_task") == old.of_kind("after_task")
     assert not weights(out / "policy.safetensors").equal(weights(tmp_path / "again/policy.safetensors"))

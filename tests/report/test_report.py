@@ -108,6 +108,15 @@ def test_names_stay_text_and_the_page_stands_alone(out):
     assert (out / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_a_report_leads_with_the_levels_that_got_all_episodes(tmp_path, capsys):
+    write_run(tmp_path / "run", "specialists", 0, [[12.5, 5], [12.5, 9]], [12.5, 9], "eval.in_full=score")
+    report.main([str(tmp_path / "run"), "--out", str(tmp_path / "report"), "--no-mlflow"])
+    said = capsys.readouterr().out
+    assert said.startswith("Means on unseen levels") and "gained nothing clear" in said and "1.00" not in said
+    page = (tmp_path / "report/index.html").read_text()
+    assert "<h2>Means on unseen levels" in page and "<summary>Means on training levels" in page
+
+
 def test_settings_make_rows_of_their_own(tmp_path):
     for index, (alpha, fresh) in enumerate([(0.1, True), (0.2, True), (0.1, False)]):
         settings = {"fresh_outputs": fresh, "fam.alpha": alpha, "fam.p": 1}

@@ -63,5 +63,6 @@ def test_only_what_the_score_reads_is_played_in_full_when_asked(tmp_path):
     results = run(tmp_path / "procgen", *words)[0].results
     assert [each.unseen_episodes for each in results.evaluations] == [[4, 4], [4, 2], [4, 4], [4, 4]]
     assert {count for each in results.evaluations for count in each.train_episodes} == {2}
+    assert returns_table(results).startswith("Mean return over 2 to 4 episodes")
     results = run(tmp_path / "toy", *cues(3), "eval.in_full=score")[0].results
     assert [each.train_episodes for each in results.evaluations] == [[6] * 3, [6, 2, 2], [2, 6, 2], [6] * 3, [6] * 3]
