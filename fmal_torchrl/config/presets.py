@@ -6,6 +6,7 @@ DEFAULT_PRESET = "demo"
 
 _ATARI_GAMES = ("SpaceInvaders", "Krull", "BeamRider", "Hero", "StarGunner", "MsPacman")
 _MINIGRID_GAMES = ("DoorKey-5x5", "Empty-Random-5x5", "Unlock")
+_SHORT_MERGES = {"states": 4096, "steps": 1500}  # Five levels have few states.
 _SMALL = {
     "tasks": ["bigfish", "starpilot", "dodgeball"],
     "network": "small",
@@ -15,7 +16,7 @@ _SMALL = {
     "memory": {"budget": 250_000, "episodes": 128, "batch_size": 32, "frame_bytes": 384, "selection": "coverage"},
     # The budget holds a hundred of these unrolls, but only two dozen of the usual length.
     "clear": {"unroll": 4, "replay_ratio": 0.25},
-    "consolidate": {"states": 4096},
+    "consolidate": _SHORT_MERGES,
     "eval": {"every": 0},
 }
 _FAST = {
@@ -57,6 +58,7 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
             "steps_per_task": 307_200,
             "ppo": {"rollout_steps": 64, "epochs": 2, "minibatches": 16, "gamma": 0.99},
             "memory": {"budget": 100_000_000, "episodes": 128},
+            "consolidate": _SHORT_MERGES,
             "eval": {"every": 102_400, "periodic_episodes": 16},
         },
     ),
