@@ -102,7 +102,7 @@ def _batches(
     collages = 0 if previous is None else int(_COLLAGE_SHARE * (batch_size - own))
 
     def draw() -> TensorDictBase:
-        # The stored logits are those of each task's own learner, so that errors do not add up over merges.
+        # The stored logits are those of each task's own learner, and so carry no error of earlier merges.
         parts = [take_rows(new, torch.randint(len(new), (own,))), old.plain(batch_size - own - collages)]
         if previous is not None and collages:
             parts.append(_labelled(previous, old.collages(collages)))
