@@ -5,6 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from fmal_torchrl.core.frames import channels_last, take_rows
+from fmal_torchrl.memory.storage import even_tasks, rows_within
 from fmal_torchrl.memory.task_memory import TaskMemory, TaskName
 
 _MOST_SHIFT = 2
@@ -15,27 +16,19 @@ class OldStates:
 
     def __init__(self, memory: TaskMemory, exclude: TaskName | None = None) -> None:
         self._rows = memory[:].exclude("attention_map", "features", "task").apply(channels_last)
-        sizes = torch.tensor([*memory.sizes.values()])
-        allowed = torch.tensor([task != exclude for task in memory.tasks])
-        self._starts, self._sizes = (sizes.cumsum(0) - sizes)[allowed], sizes[allowed]
-
-    @property
-    def tasks(self) -> int:
-        return len(self._sizes)
+        self._sizes, self._exclude = memory.sizes, exclude
+        self.tasks = len(self._sizes.keys() - {exclude})
 
     def plain(self, count: int) -> TensorDictBase:
-        return self._of(self._tasks(count))
+        return self._of(even_tasks(self._sizes, count, self._exclude))
 
     def collages(self, count: int) -> TensorDictBase:
         """Rows whose images have a patch from another row of their task, and are shifted. They have no logits."""
-        tasks = self._tasks(count)
+        tasks = even_tasks(self._sizes, count, self._exclude)
         return self._of(tasks).exclude("logits").apply(_collage, self._of(tasks))
 
-    def _tasks(self, count: int) -> Tensor:
-        return torch.randperm(self.tasks)[torch.arange(count) % self.tasks]
-
     def _of(self, tasks: Tensor) -> TensorDictBase:
-        return take_rows(self._rows, self._starts[tasks] + torch.randint(2**62, tasks.shape) % self._sizes[tasks])
+        return take_rows(self._rows, rows_within(self._sizes, tasks))
 
 
 def _collage(images: Tensor, others: Tensor) -> Tensor:

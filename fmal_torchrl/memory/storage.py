@@ -87,15 +87,25 @@ class EvenSampler(RandomSampler):
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, dict[str, Any]]:
         generator = generator or self.generator
-        allowed = torch.tensor([index for index, task in enumerate(storage.sizes) if task != exclude])
-        if not len(allowed):
-            raise ValueError("The memory holds no task to sample. Call memory.record(policy, env, task) first.")
-        # Shuffling decides which tasks get the remainder of the batch.
-        allowed = allowed[torch.randperm(len(allowed), generator=generator)]
-        task = allowed[torch.arange(batch_size) % len(allowed)]
-        sizes = torch.tensor(list(storage.sizes.values()))
-        within = torch.randint(2**62, (batch_size,), generator=generator) % sizes[task]
-        return (sizes.cumsum(0) - sizes)[task] + within, {}
+        return rows_within(storage.sizes, even_tasks(storage.sizes, batch_size, exclude, generator), generator), {}
+
+
+def even_tasks(
+    sizes: Mapping[TaskName, int], count: int, exclude: TaskName | None, generator: torch.Generator | None = None
+) -> Tensor:
+    """``count`` positions among the tasks, each as often as any other."""
+    allowed = torch.tensor([index for index, task in enumerate(sizes) if task != exclude])
+    if not len(allowed):
+        raise ValueError("The memory holds no task to sample. Call memory.record(policy, env, task) first.")
+    # Shuffling decides which tasks get the remainder.
+    return allowed[torch.randperm(len(allowed), generator=generator)][torch.arange(count) % len(allowed)]
+
+
+def rows_within(sizes: Mapping[TaskName, int], tasks: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """A random row of the task at each of these positions."""
+    lengths = torch.tensor([*sizes.values()])
+    within = torch.randint(2**62, tasks.shape, generator=generator) % lengths[tasks]
+    return (lengths.cumsum(0) - lengths)[tasks] + within
 
 
 def split_by_task(rows: TensorDictBase, sizes: Mapping[TaskName, int]) -> dict[TaskName, TensorDictBase]:

@@ -23,6 +23,11 @@ def outdated(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: value for key, value in settings.items() if value != current.get(key, value)}
 
 
+def has_old_merges(settings: Mapping[str, Any]) -> bool:
+    """Whether the first ``fmal_plus``, whose memory was smaller, has had a part in a run with these marks."""
+    return "fmal_plus.definition" in outdated(settings)
+
+
 def trained_on(definitions: Mapping[str, str]) -> dict[str, str]:
     """A run's definitions after a step under today's."""
     return {

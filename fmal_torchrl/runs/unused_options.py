@@ -6,7 +6,7 @@ from typing import Any
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sections import MANY_TASKS
 from fmal_torchrl.methods.names import can_record_anew, find_parts, is_built_in
-from fmal_torchrl.methods.redefined import marks, outdated
+from fmal_torchrl.methods.redefined import has_old_merges, marks
 
 _OF_LATER_TASKS = (
     "fam",
@@ -36,9 +36,7 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
     # Each merge starts from the one before, so all of them must be made again.
     can_merge_anew = remembered < 2 or can_record_anew(given.method)
     # Recording anew would hide that training has replayed the smaller memory of the first fmal_plus.
-    hides_history = step > task_steps and "fmal_plus.definition" in outdated(
-        marks(stored.method, state["method"].get("definitions", {}))
-    )
+    hides_history = step > task_steps and has_old_merges(marks(stored.method, state["method"].get("definitions", {})))
     can_deliver_anew = remembered < len(given.tasks) * given.cycles and not hides_history
     rules = [
         (True, ("engine", "precision")),  # The run records these as a new setup.
