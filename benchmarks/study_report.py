@@ -34,11 +34,13 @@ def bench_report(results: Path, figures: Path) -> dict[str, Table]:
             continue
         ranked = scores.ranked()
         tables[f"{part}: scores"], tables[f"{part}: returns"] = scores.table(ranked), scores.returns(ranked)
+        rows, games = [scores.rows[label] for label in ranked], scores.by_game(ranked)
+        tables[f"{part}: scores by game"] = Table.over_seeds("", "", rows, games)
         tables[f"{part}: shares of peaks"] = scores.peaks(ranked)
         if part == "main":
             leading = [label for label in ranked if scores.rows[label].method in ("fmal_plus", "fmal")]
             tables["Differences"] = differences_table(scores, [(a, b) for a in leading for b in ranked if a != b])
-            save_ranking(scores, figures / "bench")
+            save_scores(rows, games, figures / "bench", shares_of="a specialist's gain on unseen levels")
     return tables | budgets(Scores([*runs["main"], *runs["budgets"]], results, "unseen"), figures / "bench_budgets")
 
 
@@ -64,13 +66,9 @@ def small_report(results: Path, figures: Path) -> dict[str, Table]:
         tables["Levels"] = levels.table(levels.ranked())
     if (impala := scores("impala")).rows:
         tables["IMPALA"] = impala.returns(list(impala.rows), "train", "unseen")
-    save_ranking(methods, figures / "small")
+    ranked = methods.ranked()
+    save_scores([methods.rows[label] for label in ranked], methods.columns(ranked, COLUMNS[:3]), figures / "small")
     return tables | budgets(everything, figures / "small_budgets")
-
-
-def save_ranking(scores: Scores, path: Path) -> None:
-    ranked = scores.ranked()
-    save_scores([scores.rows[label] for label in ranked], scores.columns(ranked, COLUMNS[:3]), path)
 
 
 def tuning_table(scores: Scores, tuning: Tuning, finalists: Callable[[str], list[str]]) -> Table:

@@ -7,7 +7,7 @@ import numpy as np
 from small_plan import ADAPTING, ROOMY
 from study_runs import KEPT_OUTPUTS, Run
 
-from fmal_torchrl.report.scores import METRICS, peaks_by_task, score
+from fmal_torchrl.report.scores import METRICS, ByTask, peaks_by_task, returns_by_task, score, scores_by_task
 from fmal_torchrl.report.selection import TOLD, Found, Row, make_rows
 from fmal_torchrl.report.tables import Table
 
@@ -62,11 +62,16 @@ class Scores:
     def returns(self, labels: list[str], *level_sets: str) -> Table:
         rows, suffixes = [self.rows[label] for label in labels], {"train": "", "unseen": ", unseen"}
         columns = {
-            task + suffixes[levels]: [[getattr(trial.final, levels)[index] for trial in row.trials] for row in rows]
+            task + suffixes[levels]: values
             for levels in level_sets or [self.levels]
-            for index, task in enumerate(rows[0].trials[0].results.tasks)
+            for task, values in returns_by_task(rows, levels).items()
         }
         return Table.over_seeds("", "", rows, columns)
+
+    def by_game(self, labels: list[str]) -> ByTask:
+        """The specialist score, and that of each game. The specialists must be among ``labels``."""
+        games = scores_by_task([self.rows[label] for label in labels], self.levels)
+        return self.columns(labels, COLUMNS[:1]) | games
 
     def peaks(self, labels: list[str]) -> Table:
         rows = [self.rows[label] for label in labels]

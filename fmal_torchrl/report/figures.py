@@ -19,11 +19,13 @@ from fmal_torchrl.results.metrics import bootstrap_interval
 from fmal_torchrl.results.results import LEVEL_NAMES, episodes_in
 
 
-def save_scores(rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[float]]], path: Path) -> None:
-    """A panel per metric: each method's mean, interval and seeds."""
+def save_scores(
+    rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[float]]], path: Path, shares_of: str = ""
+) -> None:
+    """A panel per column: each method's mean, interval and seeds. Shares of one thing have one scale, with 1 marked."""
     longest = max(len(row.label) for row in rows)
     with drawing(path, 0.6 + 0.065 * longest + 2.1 * len(columns), 1.1 + 0.27 * len(rows)) as figure:
-        panels = figure.subplots(1, len(columns), sharey=True)
+        panels = figure.subplots(1, len(columns), sharex=bool(shares_of), sharey=True)
         for panel, (title, values) in zip(panels, columns.items(), strict=True):
             for place, (style, seeds) in enumerate(zip(_styles(rows), values, strict=True)):
                 estimate = Estimate.over_seeds(seeds)
@@ -33,11 +35,15 @@ def save_scores(rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[flo
                 panel.plot(seeds, [place] * len(seeds), "|", color=style["color"], markersize=7)
                 panel.plot([estimate.low, estimate.high], [place, place], color=style["color"], linewidth=2, alpha=0.6)
                 panel.plot(estimate.value, place, **style)
+            if shares_of:
+                panel.axvline(1, color="0.6", linewidth=0.8, zorder=0)
             panel.set(xlabel=title, ylim=(len(rows) - 0.5, -0.5))
             panel.xaxis.set_major_locator(MaxNLocator(3, min_n_ticks=2))
             panel.grid(axis="y", color="0.92")
         panels[0].set_yticks(range(len(rows)), [row.label for row in rows])
-        figure.suptitle("Means, with 95% intervals and a tick for each seed")
+        many = any(len(row.trials) > 1 for row in rows)
+        spread = "Means, with 95% intervals and a tick for each seed" if many else "One seed"
+        figure.suptitle(f"Shares of {shares_of}. {spread}" if shares_of else spread)
 
 
 def save_curves(rows: Sequence[Row], levels: str, path: Path) -> None:

@@ -1,6 +1,6 @@
 """Each row's metrics, seed by seed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from fmal_torchrl.report.selection import Row, Trial
 from fmal_torchrl.results import metrics
 from fmal_torchrl.results.metrics import Array
 from fmal_torchrl.results.results import Evaluation, Results
+
+type ByTask = dict[str, list[list[float]]]  # For each task and row, a value per seed.
 
 # Each metric's title and meaning.
 METRICS = {
@@ -80,10 +82,28 @@ def score(row: Row, rows: Sequence[Row], levels: str) -> list[dict[str, Any]]:
     return [_score(trial, levels, gain, largest, areas) for trial in row.trials]
 
 
-def peaks_by_task(rows: Sequence[Row], levels: str) -> dict[str, list[list[float]]]:
-    """For each task, row and seed, the share of its peak that was kept."""
-    shares = [np.array([_shares_of_peaks(trial, levels) for trial in row.trials]) for row in rows]
-    return {task: [each[:, at].tolist() for each in shares] for at, task in enumerate(rows[0].trials[0].results.tasks)}
+def returns_by_task(rows: Sequence[Row], levels: str) -> ByTask:
+    return _by_task(rows, lambda trial: np.array(getattr(trial.final, levels), float))
+
+
+def scores_by_task(rows: Sequence[Row], levels: str) -> ByTask:
+    """The specialists are among ``rows``."""
+    gain = specialist_gain(rows, levels)
+    return _by_task(rows, lambda trial: _specialist_scores(trial, levels, gain))
+
+
+def peaks_by_task(rows: Sequence[Row], levels: str) -> ByTask:
+    return _by_task(rows, lambda trial: _shares_of_peaks(trial, levels))
+
+
+def _by_task(rows: Sequence[Row], measure: Callable[[Trial], Array]) -> ByTask:
+    values = [np.array([*map(measure, row.trials)]) for row in rows]
+    return {task: [each[:, at].tolist() for each in values] for at, task in enumerate(rows[0].trials[0].results.tasks)}
+
+
+def _specialist_scores(trial: Trial, levels: str, gain: tuple[Array, Array]) -> Array:
+    (untrained, final), _ = _measured([trial.results.evaluations[0], trial.final], levels)
+    return metrics.specialist_scores(final, untrained, *gain)
 
 
 def _shares_of_peaks(trial: Trial, levels: str) -> Array:
@@ -104,7 +124,7 @@ def _score(trial: Trial, levels: str, gain: tuple[Array, Array], largest: Array,
     delivered = _measured(trial.policies, levels)[0] if trial.policies else np.full_like(returns, np.nan)
     forgetting, _ = metrics.cora_metrics(delivered, untrained, sequence, largest)
     _, transfer = metrics.cora_metrics(returns, untrained, sequence, largest)
-    shares = metrics.specialist_scores(final, untrained, *gain)
+    shares = _specialist_scores(trial, levels, gain)
     kept = _shares_of_peaks(trial, levels)
     scaled_returns, scaled_untrained, scaled_final = (
         _normalised(each, results) for each in (returns, untrained, final)

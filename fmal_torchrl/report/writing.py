@@ -14,7 +14,15 @@ from fmal_torchrl.core.options import flatten
 from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.report.differences import differences_table, find_pairs
 from fmal_torchrl.report.figures import save_curves, save_scores
-from fmal_torchrl.report.scores import METRICS, peaks_by_task, reference_row, score, specialist_gain
+from fmal_torchrl.report.scores import (
+    METRICS,
+    peaks_by_task,
+    reference_row,
+    returns_by_task,
+    score,
+    scores_by_task,
+    specialist_gain,
+)
 from fmal_torchrl.report.selection import TOLD, Row, protocol_of
 from fmal_torchrl.report.tables import Cell, Table
 from fmal_torchrl.results.metrics import interquartile_mean, specialist_scores
@@ -42,12 +50,7 @@ def write_report(
         suffix, where = SUFFIXES[levels], f" on {LEVEL_NAMES[levels]}" * results.has_levels
         scores = [score(row, rows, levels) for row in rows]
         columns = {title: [[each[key] for each in row] for row in scores] for key, (title, _) in METRICS.items()}
-        returns = {
-            task: [
-                np.array([getattr(trial.final, levels)[index] for trial in row.trials], float).tolist() for row in rows
-            ]
-            for index, task in enumerate(results.tasks)
-        }
+        returns = returns_by_task(rows, levels)
         compared = {METRICS[key][0]: columns[METRICS[key][0]] for key in ("specialist_score", "performance")}
         if compare or np.isnan([each[0][0] for each in compared.values()]).all():
             compared |= {f"Return on {task}": values for task, values in returns.items()}
@@ -55,6 +58,7 @@ def write_report(
             Table.over_seeds(f"mean{suffix}", f"Means{where}", rows, columns),
             Table.over_seeds(f"iqm{suffix}", f"Interquartile means{where}", rows, columns, interquartile_mean),
             Table.over_seeds(f"returns{suffix}", f"Mean final returns{where}", rows, returns),
+            Table.over_seeds(f"tasks{suffix}", f"Specialist scores by task{where}", rows, scores_by_task(rows, levels)),
             Table.over_seeds(f"peaks{suffix}", f"Shares of peaks{where}", rows, peaks_by_task(rows, levels)),
             differences_table(f"differences{suffix}", f"Differences seed by seed{where}", rows, pairs, compared),
         ]

@@ -83,6 +83,7 @@ def test_a_worked_example(out):
     assert float(means["finetune"]["CORA forgetting"]) == 10 * 10 / 12.5
     assert (means["specialists"]["Specialist score"], means["specialists"]["Specialist score low"]) == ("1.0", "")
     assert [*map(float, [*table(out, "peaks")["lm"].values()][2::3])] == pytest.approx([0.65, 0.8])
+    assert [*map(float, [*table(out, "tasks")["lm"].values()][2:])] == pytest.approx([0.65, 0.5, 0.8, 1, 1, 1])
     assert table(out, "mean_unseen")["lm"]["Specialist score"] == "undefined"
 
 
