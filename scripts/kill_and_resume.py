@@ -19,6 +19,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 # Each start forks from this process, so that the slow imports happen once.
+import envpool  # noqa: F401
 import mlflow.store.tracking.sqlalchemy_store
 
 import fmal_torchrl.analysis.run_analysis  # noqa: F401

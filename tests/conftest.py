@@ -65,10 +65,15 @@ class ShortAndScored(StepCounter):
 def short_episodes(monkeypatch):
     """Cuts the episodes of recording and evaluation short. Each action adds to the return, so that policies differ."""
     make = Games.make_for_episodes
-    monkeypatch.setattr(Games, "make_for_episodes", lambda *args: make(*args).append_transform(ShortAndScored(8)))
+
+    def shortened(games, task, purpose, episodes):
+        return make(games, task, purpose, episodes).append_transform(ShortAndScored(3 if "evaluate" in purpose else 8))
+
+    monkeypatch.setattr(Games, "make_for_episodes", shortened)
 
 
 @pytest.fixture
 def no_picture(monkeypatch):
-    """Drawing the forgetting picture takes a sixth of a quick run."""
+    """Leaves out the forgetting picture and saves other figures blank, since rendering takes as long as a quick run."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
     monkeypatch.setattr("fmal_torchrl.analysis.run_analysis.save_forgetting_plot", lambda *_: None)

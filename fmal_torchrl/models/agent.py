@@ -57,7 +57,9 @@ class Agent(Columns):
     The critic reads the hidden units that the actor wrote, so that a loss needs one pass through the CNN.
     """
 
-    def __init__(self, network: str, spaces: Spaces, precision: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, network: str, spaces: Spaces, precision: torch.dtype = torch.float32, *, to_be_loaded: bool = False
+    ) -> None:
         super().__init__()
         self.network, self.spaces, design = network, spaces, find_network(network)
         body, is_users = design.cnn(spaces.frame), is_address(network)
@@ -69,7 +71,7 @@ class Agent(Columns):
         self.policy_output = Output(design.hidden_units, spaces.actions)
         self.value_output = Output(design.hidden_units, 1)
         for layer in (*(() if is_users else self.cnn.modules()), self.hidden):
-            if isinstance(layer, nn.Conv2d | nn.Linear):
+            if isinstance(layer, nn.Conv2d | nn.Linear) and not to_be_loaded:  # An orthogonal draw is slow.
                 _initialise(layer, design.scheme, design.gain)
         self.reset_outputs()
         self._drop_columns()

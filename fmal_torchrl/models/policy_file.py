@@ -73,7 +73,7 @@ def _weights_and_checks(policy: Any, agent: Agent) -> tuple[dict[str, Tensor], d
     """Whether those weights are all that the policy does, and for a user's CNN, logits to recognise it by."""
     played = behaviour(policy.actor() if isinstance(policy, Agent) else policy, agent.spaces)
     with private_random_stream(0):
-        twin = Agent(agent.network, agent.spaces)
+        twin = Agent(agent.network, agent.spaces, to_be_loaded=True)
     try:
         layers = _by_name(policy)
         twin.resize(len(getattr(layers, "earlier", ())))

@@ -24,7 +24,8 @@ def test_a_merge_after_a_resume_starts_from_the_policy_that_was_held(tmp_path, h
 
 
 def test_without_fitting_every_delivery_is_the_first_learner(tmp_path):
-    run(tmp_path, *TOY, "method=fmal_plus", "memory.budget=1MB", "consolidate.lr=0", "cycles=2")
+    held_exactly = ["memory.budget=200kB", "consolidate.held_share=0.9"]
+    run(tmp_path, *TOY, "method=fmal_plus", *held_exactly, "consolidate.lr=0", "cycles=2")
     first, last, learner = (
         load_file(tmp_path / f"{name}.safetensors")["hidden.weight"] for name in ("stages/1", "policy", "stages/4")
     )
@@ -34,7 +35,7 @@ def test_without_fitting_every_delivery_is_the_first_learner(tmp_path):
 
 @pytest.mark.parametrize(("method", "may_change"), [("fmal_plus", True), ("l2+fmal_plus", False)])
 def test_the_options_of_merges_change_only_if_all_can_be_made_again(tmp_path, method, may_change):
-    stopped = experiment(tmp_path, *TOY, f"method={method}", "memory.budget=1MB", "cycles=2")
+    stopped = experiment(tmp_path, *TOY, f"method={method}", "memory.budget=300kB", "cycles=2")
     with pytest.raises(KeyboardInterrupt):
         learn(stopped, Updates(lambda doing, _: doing.startswith("task 3")))
     unused = unused_so_far(stopped.state.checkpoints.load(), stopped.config, stopped.config)

@@ -227,11 +227,12 @@ def test_a_methods_own_default_follows_the_method_and_a_chosen_value_stays():
 
 
 @pytest.fixture
-def release_0_5(tmp_path, monkeypatch):
+def release_0_5(tmp_path, monkeypatch, shared_store):
     """Its runs, and the words that name their code."""
     with tarfile.open(Path(__file__).parents[1] / "data/release_0_5/runs.tar.xz") as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{shared_store}/mlflow.db")
     tasks = f"tasks=[{{game:{GAMES}:Cue,size:3}},{{game:{GAMES}:Cue,size:3,task:1}}]"
     return [tasks, f"network={GAMES}:cnn", "edited_code=accept"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
-from quick import QUICK
+from quick import QUICK, TOY
 
 from fmal_torchrl.cli import report
 from fmal_torchrl.cli.train import main
@@ -24,10 +24,10 @@ class Flaky(Method):
 """
 
 
-def test_a_sweep_outlives_a_failed_run_and_repeats_only_that(tmp_path, monkeypatch, capsys):
+def test_a_sweep_outlives_a_failed_run_and_repeats_only_that(tmp_path, monkeypatch, capsys, no_picture):
     monkeypatch.chdir(tmp_path)
     Path("flaky.py").write_text(FLAKY)
-    command = ["-m", *QUICK, "tasks=[starpilot]", "method=flaky.py:Flaky,lm,finetune+lm", "out=my sweep", "jobs=2"]
+    command = ["-m", *QUICK, *TOY, "method=flaky.py:Flaky,lm,finetune+lm", "out=my sweep", "jobs=2"]
     with pytest.raises(SystemExit, match="1 of 2 runs failed: Flaky-seed0"):
         main(command)
     assert "FAILED: ValueError: not mended yet (see" in capsys.readouterr().out

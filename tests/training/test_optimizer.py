@@ -50,6 +50,7 @@ def test_inner_weights_move_against_the_gradients_polar_factor_and_the_rest_as_u
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_its_steps_are_those_of_torchs_muon(precision):
     agent, name = Agent("small", SPACES, precision), "cnn.4.weight"
+    agent.hidden.requires_grad_(False)  # Its size makes bf16 slow on most CPUs.
     optimizer, matrix = AgentOptimizer(agent, PPOConfig(muon_lr=0.002)), torch.zeros(32, 288)
     muon = torch.optim.Muon([matrix], 0.002, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for seed in range(3):
