@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from PIL import Image
 from torchrl.envs import StepCounter
 
 from fmal_torchrl.envs.games import Games
@@ -11,6 +12,17 @@ from fmal_torchrl.tracking.store import Store
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+QUICK_FOLDERS = {"core", "fitting", "memory", "models"}
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files, so with quick ones at the end they finish together."""
+    items.sort(key=lambda item: item.path.parent.name in QUICK_FOLDERS)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture(params=ENGINES)
@@ -75,5 +87,7 @@ def short_episodes(monkeypatch):
 @pytest.fixture
 def no_picture(monkeypatch):
     """Leaves out the forgetting picture and saves other figures blank, since rendering takes as long as a quick run."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda _, path, **__: Image.new("L", (1, 1)).save(path, "PNG")
+    )
     monkeypatch.setattr("fmal_torchrl.analysis.run_analysis.save_forgetting_plot", lambda *_: None)

@@ -35,7 +35,8 @@ def test_importing_the_library_loads_no_tracker_and_no_engine():
     assert {"mlflow", "envpool", "procgen", "gym"}.isdisjoint(modules)
 
 
-def test_the_readmes_lines_add_fmal_to_a_ppo_script():
+def test_the_readmes_lines_add_fmal_to_a_ppo_script(monkeypatch):
+    monkeypatch.setattr(fmal_torchrl, "adapt_policy", partial(fmal_torchrl.adapt_policy, steps=20))
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert len([line for line in code.splitlines() if line.strip()]) <= 10
     actor, fam_losses = make_actor(), []

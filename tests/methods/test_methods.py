@@ -19,7 +19,8 @@ ADAPTERS = 4 * (16 * 17 + 32 * 145 + 32 * 33 + 32 * 289 + 256 * 2049 + 256 * 257
 ROOMY = dict.fromkeys(
     ["ewc", "online_ewc", "fmal+ewc", "l2", "si", "mas", "lwf", "progressive"], ("memory.budget=10MB",)
 )
-ROOMY["pnc"] = "memory.budget=12MB", "steps_per_task=1024"
+ROOMY["pnc"] = "memory.budget=12MB", "steps_per_task=256"
+FEW_STEPS = "ppo.num_envs=4", "steps_per_task=128"
 # Each method's terms, its bytes under a budget of 1MB or a roomy one, and the method of its training alone.
 EXPECTED = {
     "fmal_plus": (set(), pytest.approx(58 * STATE + ACTOR / 9, rel=0.03), "finetune"),  # The held policy is packed.
@@ -57,7 +58,7 @@ EXPECTED = {
 )
 def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path):
     terms, kept, unadapted = EXPECTED[method]
-    state, updates = run(tmp_path, f"method={method}", *ROOMY.get(method, ()))
+    state, updates = run(tmp_path, f"method={method}", *FEW_STEPS, *ROOMY.get(method, ()))
     state.results.save(tmp_path / "results.json")
     results = json.loads((tmp_path / "results.json").read_text())
     metrics = {key: value for update in updates for key, value in update.items()}
@@ -79,6 +80,7 @@ def test_each_method_trains_with_its_terms_within_the_budget(method, tmp_path):
 )
 def test_with_compressed_frames_a_method_keeps_only_what_it_reads(method, row, tmp_path):
     words = [f"method={method}", "memory.frame_bytes=200", "memory.budget=20kB", "memory.selection=coverage"]
+    words += FEW_STEPS
     finished, _ = run(tmp_path, *words)
     assert finished.results.memory_bytes % row == 0
     assert 20_000 - 2 * row < finished.results.memory_bytes <= 20_000
