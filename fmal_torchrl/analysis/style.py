@@ -26,15 +26,15 @@ _METHOD_COLOURS = {
     "fam": "#88CCEE",
     "lm": "#E69F00",
     "finetune": "#888888",
-    "fm_lm": "#117733",
-    "fm": "#44AA99",
+    "experts": "#7755EE",
+    "fmal_plus": "#D55E00",
     "distill": "#CC6677",
     "der": "#882255",
     "clear": "#332288",
     "ewc": "#999933",
     "online_ewc": "#AA4499",
     "specialists": "#000000",
-    "fmal_plus": "#D55E00",
+    "fm_lm": "#117733",
     "gem": "#6699CC",
     "agem": "#004488",
     "l2": "#666633",
@@ -44,7 +44,7 @@ _METHOD_COLOURS = {
     "pnc": "#994455",
     "packnet": "#225522",
     "progressive": "#009988",
-    "experts": "#7755EE",
+    "fm": "#44AA99",
 }
 _OTHER_COLOURS = ("#EE3377", "#663333", "#225555", "#DDCC77")
 _SETTINGS = {

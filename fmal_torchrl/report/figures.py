@@ -23,8 +23,8 @@ def save_scores(
     rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[float]]], path: Path, shares_of: str = ""
 ) -> None:
     """A panel per column: each method's mean, interval and seeds. Shares of one thing have one scale, with 1 marked."""
-    longest = max(len(row.label) for row in rows)
-    with drawing(path, 0.6 + 0.065 * longest + 2.1 * len(columns), 1.1 + 0.27 * len(rows)) as figure:
+    longest, width = max(len(row.label) for row in rows), 1.4 if shares_of else 2.1
+    with drawing(path, 0.6 + 0.065 * longest + width * len(columns), 1.1 + 0.27 * len(rows)) as figure:
         panels = figure.subplots(1, len(columns), sharex=bool(shares_of), sharey=True)
         for panel, (title, values) in zip(panels, columns.items(), strict=True):
             for place, (style, seeds) in enumerate(zip(_styles(rows), values, strict=True)):
