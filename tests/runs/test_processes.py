@@ -52,6 +52,6 @@ def test_a_sweep_outlives_a_failed_run_and_repeats_only_that(tmp_path, monkeypat
 
 def test_killed_runs_resume_to_complete_results():
     script = Path(__file__).parents[2] / "scripts/kill_and_resume.py"
-    process = subprocess.run([sys.executable, script, "--kills=3", "--methods", "fmal"], capture_output=True, text=True)
+    process = subprocess.run([sys.executable, script, "--kills=4", "--methods", "fmal"], capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
-    assert "3 kills" in process.stdout
+    assert "4 kills" in process.stdout
