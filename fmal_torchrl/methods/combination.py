@@ -91,12 +91,13 @@ class Combination:
     def observe(self, rollout: TensorDictBase) -> None:
         for part in self.parts.values():
             part.observe(rollout)
-        self._definitions = trained_on(self._definitions)
+        self._definitions = trained_on(self._definitions, self.parts)
 
     def conclude(self, actor: TensorDictModuleBase, task: str, make_env: MakeEnv) -> TensorDictModuleBase:
         for name, part in self.parts.items():
             actor = _checked(part.conclude(actor, task, make_env), f"{name}.conclude")
-        self._definitions = trained_on(self._definitions)
+        concluding = [name for name, kind in self._kinds.items() if overrides([kind], "conclude")]
+        self._definitions = trained_on(self._definitions, concluding)
         return actor
 
     def remember(self, task: str, make_env: MakeEnv) -> None:

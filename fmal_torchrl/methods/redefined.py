@@ -1,7 +1,7 @@
 """Methods whose definition has changed: how their runs are marked, and how a run from before goes on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fmal_torchrl.memory.task_memory import TaskMemory
@@ -28,10 +28,10 @@ def has_old_merges(settings: Mapping[str, Any]) -> bool:
     return "fmal_plus.definition" in outdated(settings)
 
 
-def trained_on(definitions: Mapping[str, str]) -> dict[str, str]:
-    """A run's definitions after a step under today's."""
+def trained_on(definitions: Mapping[str, str], parts: Collection[str]) -> dict[str, str]:
+    """A run's definitions after these parts have taken a step under today's."""
     return {
-        name: mark if mark.endswith(DEFINITIONS[name]) else f"{mark}+{DEFINITIONS[name]}"
+        name: f"{mark}+{DEFINITIONS[name]}" if name in parts and not mark.endswith(DEFINITIONS[name]) else mark
         for name, mark in definitions.items()
     }
 

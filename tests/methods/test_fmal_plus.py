@@ -1,6 +1,7 @@
 import tarfile
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from quick import GAMES, TOY, Updates, experiment, learn, load_config, run, weights
@@ -42,6 +43,13 @@ def test_the_options_of_merges_change_only_if_all_can_be_made_again(tmp_path, me
     assert ("consolidate.steps" in unused) == may_change
     (state := stopped.state.checkpoints.load())["method"]["definitions"] = {}  # As release 0.7 left it.
     assert "consolidate.steps" not in unused_so_far(state, stopped.config, stopped.config)
+
+
+def test_a_merge_leaves_the_definition_of_the_training_before_it(tmp_path):
+    state = experiment(tmp_path, *TOY, "method=der+fmal_plus", "memory.budget=300kB").state
+    state.method.load_state_dict(state.method.state_dict() | {"definitions": {}})
+    state.method.conclude(state.agent.actor(), "first", make_env=Mock())
+    assert state.method.state_dict()["definitions"] == {"der": "1", "fmal_plus": "1+2"}
 
 
 def test_a_run_of_release_0_7_opens_whole_and_is_merged_anew_when_it_is_continued(tmp_path, store, no_picture):
