@@ -25,6 +25,7 @@ QUICK = [
     "analysis.states=0",
     "analysis.clip_steps=0",
 ]
+BRIEF = ["ppo.num_envs=4", "ppo.rollout_steps=8", "steps_per_task=32", "memory.episodes=4", "adapt.batch_size=8"]
 
 
 def load_config(words=()):

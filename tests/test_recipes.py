@@ -3,7 +3,7 @@ import re
 import runpy
 import subprocess
 import sys
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import pytest
@@ -12,7 +12,7 @@ from torchrl.objectives import ClipPPOLoss
 from toys import ClockEnv, convnet, make_actor, make_critic, random_states
 
 import fmal_torchrl
-from fmal_torchrl import ProgressiveNetwork
+from fmal_torchrl import ProgressiveNetwork, TaskMemory
 
 ROOT = Path(__file__).parents[1]
 
@@ -60,7 +60,8 @@ def test_the_readmes_lines_add_fmal_to_a_ppo_script(monkeypatch):
     assert script["policy"] is not actor
 
 
-def test_compose_loss(printed_by):
+def test_compose_loss(printed_by, monkeypatch):
+    monkeypatch.setattr(TaskMemory, "record", partialmethod(TaskMemory.record, episodes=16))
     output = printed_by(
         "recipes/compose_loss.py --steps-per-task=1024 --num-envs=16 --adapt-steps=20 --games starpilot bossfight"
     )

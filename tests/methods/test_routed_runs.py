@@ -2,7 +2,7 @@ import json
 
 import pytest
 from games import cnn
-from quick import TOY, experiment, train, weights
+from quick import BRIEF, TOY, experiment, train, weights
 
 from fmal_torchrl import load_policy
 from fmal_torchrl.cli import evaluate
@@ -39,9 +39,11 @@ def test_it_follows_a_finished_run_without_training(tmp_path):
 @pytest.mark.usefixtures("short_episodes")
 def test_old_deliveries_are_played_again_when_new_levels_change_the_unseen_ones(tmp_path):
     tasks = "starpilot,bossfight,{game:starpilot,start_level:5}"
-    whole = train(tmp_path / "whole", "method=experts", f"tasks=[{tasks}]")
-    train(tmp_path / "two", "method=experts")
-    longer = train(tmp_path / "three", "method=experts", f"tasks=[{tasks}]", f"continue_from={tmp_path / 'two'}")
+    whole = train(tmp_path / "whole", *BRIEF, "method=experts", f"tasks=[{tasks}]")
+    train(tmp_path / "two", *BRIEF, "method=experts")
+    longer = train(
+        tmp_path / "three", *BRIEF, "method=experts", f"tasks=[{tasks}]", f"continue_from={tmp_path / 'two'}"
+    )
     assert [row[0] for row in longer["delivered_unseen"]] == [row[0] for row in whole["delivered_unseen"]]
 
 

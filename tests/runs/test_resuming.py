@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from quick import QUICK, load_config, train, weights
+from quick import BRIEF, QUICK, load_config, train, weights
 
 from fmal_torchrl import TaskMemory
 from fmal_torchrl.analysis import run_analysis
@@ -119,8 +119,8 @@ def test_a_sweep_finds_its_runs_after_a_default_has_changed(tmp_path, monkeypatc
 
 def test_a_sweep_that_continues_another_is_named_by_what_was_swept(tmp_path):
     for seed in (0, 1):
-        train(tmp_path / f"first/{seed}", "tasks=starpilot", f"seed={seed}")
-    runs, _ = expand_sweep(read_words([*QUICK, "seed=0,1", f"continue_from={tmp_path / 'first'}"]))
+        train(tmp_path / f"first/{seed}", *BRIEF, "tasks=starpilot", f"seed={seed}")
+    runs, _ = expand_sweep(read_words([*QUICK, *BRIEF, "seed=0,1", f"continue_from={tmp_path / 'first'}"]))
     placed = [(job.out.name, job.config.continue_from[-1]) for job in place_runs(tmp_path / "next", runs)]
     assert placed == [("fmal-seed0", "0"), ("fmal-seed1", "1")]
 
@@ -247,7 +247,7 @@ def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, 
 
 
 def test_another_last_step_needs_no_new_training(tmp_path):
-    words = ["tasks=[starpilot,bossfight,bigfish]", "memory.budget=400kB"]
+    words = [*BRIEF, "tasks=[starpilot,bossfight,bigfish]", "memory.budget=400kB"]
     whole = train(tmp_path / "whole", *words, "method=fmal_plus")
     train(tmp_path / "source", *words, "method=lm", "memory.budget=50kB")
     # Its own memory has given up states to the last task, so even the same method must record again.
@@ -261,22 +261,23 @@ def test_another_last_step_needs_no_new_training(tmp_path):
 
 def test_another_last_step_and_more_tasks_replay_as_the_whole_run_does(tmp_path):
     tasks = "tasks=[starpilot,bossfight,bigfish]"
-    train(tmp_path / "whole", tasks, "method=fmal")
-    train(tmp_path / "two", "method=fam")
-    train(tmp_path / "three", tasks, "method=fmal", f"continue_from={tmp_path / 'two'}")
+    train(tmp_path / "whole", *BRIEF, tasks, "method=fmal")
+    train(tmp_path / "two", *BRIEF, "method=fam")
+    train(tmp_path / "three", *BRIEF, tasks, "method=fmal", f"continue_from={tmp_path / 'two'}")
     assert weights(tmp_path / "three/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
 
 
 def test_what_would_have_changed_the_training_cannot_continue_it(tmp_path):
-    train(tmp_path / "source", "method=distill")
+    train(tmp_path / "source", *BRIEF, "method=distill")
     for word in ("distill.alpha=1", "memory.budget=2MB", "fresh_outputs=false", "method=distill+fmal_plus"):
         with pytest.raises(SystemExit, match=f"differs in {word.partition('=')[0]}"):
-            train(tmp_path / "refused", "method=distill+lm", word, f"continue_from={tmp_path / 'source'}")
-    train(tmp_path / "source", "method=distill", "fam.alpha=1")  # An option that it does not read is no difference.
+            train(tmp_path / "refused", *BRIEF, "method=distill+lm", word, f"continue_from={tmp_path / 'source'}")
+    # An option that it does not read is no difference.
+    train(tmp_path / "source", *BRIEF, "method=distill", "fam.alpha=1")
 
 
 def test_new_levels_of_an_old_game_keep_its_name_and_leave_its_unseen_levels(tmp_path):
-    words = ["eval.every=512", "steps_per_task=1024", "shift_levels=true"]
+    words = [*BRIEF, "eval.every=32", "steps_per_task=64", "shift_levels=true"]
     train(tmp_path / "one", *words, "tasks=starpilot")
     extended = train(tmp_path / "two", *words, "tasks=[starpilot,starpilot]", f"continue_from={tmp_path / 'one'}")
     assert extended["tasks"] == TaskMemory().load(tmp_path / "two").tasks == ["starpilot", "starpilot_easy_5-9"]

@@ -95,9 +95,10 @@ def test_an_update_on_cuda_never_waits_and_gives_the_cpus_terms(precision, muon_
 )
 def test_every_term_trains_the_impala_cnn_across_a_resume(tmp_path, short_episodes, device, precision, mode):
     options = {"device": device, "precision": precision, "compile": mode, "out": str(tmp_path)}
-    options |= {"method": "fmal+fm+distill+clear+ewc", "tasks": ["starpilot", "maze"], "steps_per_task": 256}
-    options |= {"ppo": {"num_envs": 4, "rollout_steps": 32, "epochs": 1, "minibatches": 2}, "adapt": {"steps": 2}}
+    options |= {"method": "fmal+fm+distill+clear+ewc", "tasks": ["starpilot", "maze"], "steps_per_task": 64}
+    options |= {"ppo": {"num_envs": 4, "rollout_steps": 8, "epochs": 1, "minibatches": 2}}
     options |= {"memory": {"budget": 12_000_000, "episodes": 4, "batch_size": 8}, "ewc": {"samples": 4}}
+    options |= {"clear": {"unroll": 4}, "adapt": {"steps": 2, "batch_size": 8}}
     config, updates = from_dict(RunConfig, options | {"eval": {"episodes": 2}}), []
 
     class StopAfterThree:

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from quick import GAMES, TOY, Updates, experiment, learn, load_config, run, train
+from quick import BRIEF, GAMES, TOY, Updates, experiment, learn, load_config, run, train
 
 from fmal_torchrl.report.scores import score
 from fmal_torchrl.report.selection import Found, make_rows
@@ -59,7 +59,7 @@ def test_the_episodes_between_tasks_cannot_change_once_used(tmp_path, count, may
 
 
 def test_only_what_the_score_reads_is_played_in_full_when_asked(tmp_path):
-    words = ["tasks=[starpilot,bossfight]", "method=lm", "eval.episodes=4", "eval.in_full=score"]
+    words = [*BRIEF, "episode_limit=8", "method=lm", "eval.episodes=4", "eval.in_full=score"]
     results = run(tmp_path / "procgen", *words)[0].results
     assert [each.unseen_episodes for each in results.evaluations] == [[4, 4], [4, 2], [4, 4], [4, 4]]
     assert {count for each in results.evaluations for count in each.train_episodes} == {2}

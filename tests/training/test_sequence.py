@@ -1,6 +1,6 @@
 import pytest
 import torch
-from quick import Updates, experiment, learn, run, weights
+from quick import BRIEF, Updates, experiment, learn, run, weights
 from safetensors.torch import load_file
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -39,7 +39,7 @@ def test_output_layers_are_redrawn_when_the_game_changes(tmp_path, words, redraw
 
 @pytest.mark.parametrize("method", ["fm+clear+online_ewc+lm", "specialists"])
 def test_a_run_stopped_in_every_phase_but_training_equals_one_that_never_stopped(tmp_path, method):
-    words = [f"method={method}", "memory.budget=6MB", "cycles=2"]
+    words = [*BRIEF, f"method={method}", "memory.budget=6MB", "cycles=2", "clear.unroll=4"]
     whole, _ = run(tmp_path / "whole", *words)
     stops = [
         ("evaluating", 0),
@@ -53,7 +53,7 @@ def test_a_run_stopped_in_every_phase_but_training_equals_one_that_never_stopped
     for phase, step in stops:
         stopped = experiment(tmp_path / "stopped", *words)
         with pytest.raises(KeyboardInterrupt):
-            learn(stopped, Updates(lambda doing, _: doing.startswith(phase) and stopped.state.step == 512 * step))  # noqa: B023
+            learn(stopped, Updates(lambda doing, _: doing.startswith(phase) and stopped.state.step == 32 * step))  # noqa: B023
     resumed, updates = run(tmp_path / "stopped", *words)
     assert not updates
     assert resumed.results.evaluations == whole.results.evaluations
