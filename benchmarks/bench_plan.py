@@ -9,18 +9,19 @@ from fmal_torchrl.methods.names import FINISHING
 
 SEEDS = range(3)
 BENCH = "preset=bench"
+TUNED_ON = f"{BENCH} tasks=[starpilot,fruitbot]"  # A trial then trains one game, and not three.
 BUDGETS = ("250kB", "1MB", "16MB")  # Beside the preset's 8 MB.
 EXPERTS = "experts memory.budget=1MB"  # 250 kB a task.
-# Each method, the coefficient to tune, and its three trials.
+# Each method, the coefficient to tune, and its first two trials.
 TRIALS = {
-    "lm": ("adapt.lr", (1e-4, 1e-3, 1e-2)),
-    "fmal": ("fam.alpha", (3e-4, 3e-3, 3e-2)),
-    "fm_lm": ("fm.alpha", (1e-4, 1e-3, 1e-2)),
-    "distill": ("distill.alpha", (0.02, 0.1, 0.5)),
-    "der": ("der.alpha", (0.002, 0.02, 0.2)),
-    "clear": ("clear.policy_cloning", (0.01, 0.1, 1)),
-    "gem": ("gem.margin", (0.1, 0.5, 2)),
-    "agem": ("agem.batch_size", (16, 48, 128)),
+    "lm": ("adapt.lr", (1e-3, 1e-2)),
+    "fmal": ("fam.alpha", (3e-3, 3e-2)),
+    "fm_lm": ("fm.alpha", (1e-2, 1e-1)),
+    "distill": ("distill.alpha", (0.1, 0.5)),
+    "der": ("der.alpha", (0.02, 0.2)),
+    "clear": ("clear.policy_cloning", (0.1, 1)),
+    "gem": ("gem.margin", (0.5, 2)),
+    "agem": ("agem.batch_size", (48, 96)),
 }
 ADAPTING = ("fmal", "fm_lm")
 _ATARI = [f"{{game:envpool:{game}-v5,full_action_space:true}}" for game in ("SpaceInvaders", "Krull")]
@@ -42,9 +43,8 @@ def on_plain_training(fine_tuned: Run, part: str, method: str) -> Run:
 
 
 def bench(part: str, method: str, seed: int) -> Run:
-    is_tuning = seed == TUNING_SEED
-    fine_tuned = first_task(BENCH, "starpilot", seed).then("tuning" if is_tuning else "main", "finetune", BENCH)
-    return on_plain_training(fine_tuned, part, method)
+    home, protocol = ("tuning", TUNED_ON) if seed == TUNING_SEED else ("main", BENCH)
+    return on_plain_training(first_task(BENCH, "starpilot", seed).then(home, "finetune", protocol), part, method)
 
 
 def trial(method: str) -> Run:
@@ -54,36 +54,44 @@ def trial(method: str) -> Run:
     return bench("tuning", method, TUNING_SEED)
 
 
-TUNING = Tuning(TRIALS, trial, "unseen")
+def tuning_so_far(results: Path) -> Tuning:
+    """Once a method's first two trials have run, a third lies beyond the better one, by the same factor."""
+    first, trials = Tuning(TRIALS, trial, "unseen"), dict(TRIALS)
+    for method, (option, values) in TRIALS.items():
+        if best := first.tuned(method, results):
+            better, worse = values if best == first.variants(method)[0] else reversed(values)
+            trials[method] = option, tuple(sorted((*values, better**2 / worse)))
+    return Tuning(trials, trial, "unseen")
 
 
 def finalists(method: str, results: Path) -> list[str]:
     """A method's best trial, and that with another rate of adaptation or the other setting of fresh_outputs."""
+    trials = tuning_so_far(results)
     if method not in ("lm", *ADAPTING):
-        return TUNING.under_both_settings(method, results)
-    if not (best := TUNING.tuned(method, results)):
+        return trials.under_both_settings(method, results)
+    if not (best := trials.tuned(method, results)):
         return []
     return [best, *(f"{best} adapt.lr={rate}" for rate in (0.0001, 0.01) if method in ADAPTING)]
 
 
 def baselines(results: Path) -> list[str]:
     """The methods whose tuning has ended, each with the options that won."""
-    rivals = filter(None, (finalists(method, results) for method in TRIALS))
-    return [best for each in rivals if (best := TUNING.winner(each, results))]
+    trials, rivals = tuning_so_far(results), filter(None, (finalists(method, results) for method in TRIALS))
+    return [best for each in rivals if (best := trials.winner(each, results))]
 
 
 def leaders(results: Path) -> list[str]:
     """Our merge, FMAL, and the best baseline on the tuning seed."""
     if len(tuned := baselines(results)) < len(TRIALS):
         return ["fmal_plus"]
-    best = TUNING.winner(tuned, results)
+    best = tuning_so_far(results).winner(tuned, results)
     return ["fmal_plus", *(method for method in tuned if method == best or method.split()[0] == "fmal")]
 
 
 def tuning(results: Path) -> Iterator[Run]:
-    yield from map(trial, ("finetune", "specialists", "fmal_plus", EXPERTS))
-    for method in TRIALS:
-        yield from map(trial, dict.fromkeys([*TUNING.variants(method), *finalists(method, results)]))
+    yield from map(trial, ("finetune", "specialists"))
+    for method in (trials := tuning_so_far(results)).trials:
+        yield from map(trial, dict.fromkeys([*trials.variants(method), *finalists(method, results)]))
 
 
 def main(results: Path) -> Iterator[Run]:

@@ -28,7 +28,8 @@ SMALL_COMPARISONS = [
 def bench_report(results: Path, figures: Path) -> dict[str, Table]:
     runs, tables = bench_plan.plan(results), {}
     if (trials := Scores(runs["tuning"], results, "unseen")).rows:
-        tables["Tuning"] = tuning_table(trials, bench_plan.TUNING, lambda each: bench_plan.finalists(each, results))
+        tuning = bench_plan.tuning_so_far(results)
+        tables["Tuning"] = tuning_table(trials, tuning, lambda each: bench_plan.finalists(each, results))
     for part in ("tuning", "main", *bench_plan.FURTHER):
         if not (scores := Scores(runs[part], results, "train" if part == "atari" else "unseen")).rows:
             continue
@@ -80,8 +81,8 @@ def tuning_table(scores: Scores, tuning: Tuning, finalists: Callable[[str], list
     for method, (option, values) in tuning.trials.items():
         trials = (f"{value:g}: {shown(words)}" for value, words in zip(values, tuning.variants(method), strict=True))
         others = (f"{words}: {shown(words)}" for words in finalists(method)[1:])
-        rows.append([method, option, *trials, "; ".join(others)])
-    return Table("", "", ["Method", "Option", "", "", "", "Variants of the best"], rows)
+        rows.append([method, option, "; ".join(trials), "; ".join(others)])
+    return Table("", "", ["Method", "Option", "Trials", "Variants of the best"], rows)
 
 
 def differences_table(scores: Scores, pairs: Iterable[Collection[str]]) -> Table:

@@ -33,20 +33,22 @@ def test_every_planned_method_fits_its_budget_and_matches_what_is_stored(name, n
 
 def test_the_bench_reports_what_won_on_another_seed(tmp_path):
     def store(run):
-        """The second of a method's trials wins, as does the other setting of fresh_outputs."""
+        """The second trial wins, but for DER's first, as does the other setting of fresh_outputs."""
         option, values = bench_plan.TRIALS.get(run.method.split()[0], ("", [0, 0]))
-        merit = (f"{option}={values[1]:g}" in run.method.split()) + ("fresh_outputs" in run.method)
+        best = values[not run.method.startswith("der")]
+        merit = (f"{option}={best:g}" in run.method.split()) + ("fresh_outputs" in run.method)
         ends = [Evaluation(0, kind, 2, *[[mean], [0.1]] * 2) for kind, mean in (("untrained", 0), ("final", 1 + merit))]
         run.stored(tmp_path).parent.mkdir(parents=True, exist_ok=True)
         Results([], [], [], 1, ends).save(run.stored(tmp_path))
 
-    for _ in range(2):
+    for _ in range(3):
         for run in bench_plan.plan(tmp_path)["tuning"]:
             store(run)
     plan = bench_plan.plan(tmp_path)
     assert {run.seed for run in plan["tuning"]} == {100}
     assert {run.seed for part, runs in plan.items() for run in runs if part != "tuning"} == {0, 1, 2}
-    assert {"fmal fam.alpha=0.003", "der fresh_outputs=false der.alpha=0.02"} < {run.method for run in plan["main"]}
+    assert {"fmal fam.alpha=0.3", "der der.alpha=0.002"} < {run.method for run in plan["tuning"]}
+    assert {"fmal fam.alpha=0.03", "der fresh_outputs=false der.alpha=0.02"} < {run.method for run in plan["main"]}
     assert len(plan["main"]) == 3 * 12
     assert {run.method.split()[0] for run in plan["budgets"]} == {"experts", "fmal_plus", "fmal", "distill"}
     for run in (run for runs in plan.values() for run in runs if run.source and run.seed in (0, 100)):
