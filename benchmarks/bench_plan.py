@@ -55,13 +55,8 @@ def trial(method: str) -> Run:
 
 
 def tuning_so_far(results: Path) -> Tuning:
-    """Once a method's first two trials have run, a third lies beyond the better one, by the same factor."""
-    first, trials = Tuning(TRIALS, trial, "unseen"), dict(TRIALS)
-    for method, (option, values) in TRIALS.items():
-        if best := first.tuned(method, results):
-            better, worse = values if best == first.variants(method)[0] else reversed(values)
-            trials[method] = option, tuple(sorted((*values, better**2 / worse)))
-    return Tuning(trials, trial, "unseen")
+    """Each method has three or four trials."""
+    return Tuning(TRIALS, trial, "unseen").widened(results).widened(results)
 
 
 def finalists(method: str, results: Path) -> list[str]:

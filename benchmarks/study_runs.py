@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +72,16 @@ class Tuning:
 
     def tuned(self, method: str, results: Path) -> str | None:
         return self.winner(self.variants(method), results)
+
+    def widened(self, results: Path) -> Tuning:
+        """Where a method's best trial lies at an end of its range, one more lies beyond it, by the same factor."""
+        trials = dict(self.trials)
+        for method, (option, values) in self.trials.items():
+            best, variants = self.tuned(method, results), self.variants(method)
+            for end, neighbour in ((0, 1), (-1, -2)):
+                if best == variants[end]:
+                    trials[method] = option, tuple(sorted((*values, values[end] ** 2 / values[neighbour])))
+        return replace(self, trials=trials)
 
     def under_both_settings(self, method: str, results: Path) -> list[str]:
         """Its best trial, and then the same with the other setting of fresh_outputs, where that applies."""

@@ -33,22 +33,25 @@ def test_every_planned_method_fits_its_budget_and_matches_what_is_stored(name, n
 
 def test_the_bench_reports_what_won_on_another_seed(tmp_path):
     def store(run):
-        """The second trial wins, but for DER's first, as does the other setting of fresh_outputs."""
+        """The second trial wins, as does the other setting of fresh_outputs. DER is the better the weaker it is."""
         option, values = bench_plan.TRIALS.get(run.method.split()[0], ("", [0, 0]))
-        best = values[not run.method.startswith("der")]
-        merit = (f"{option}={best:g}" in run.method.split()) + ("fresh_outputs" in run.method)
+        merit = (f"{option}={values[1]:g}" in run.method.split()) + ("fresh_outputs" in run.method)
+        if run.method.startswith("der"):
+            merit = ("fresh_outputs" in run.method) - float(run.method.split("=")[-1])
         ends = [Evaluation(0, kind, 2, *[[mean], [0.1]] * 2) for kind, mean in (("untrained", 0), ("final", 1 + merit))]
         run.stored(tmp_path).parent.mkdir(parents=True, exist_ok=True)
         Results([], [], [], 1, ends).save(run.stored(tmp_path))
 
-    for _ in range(3):
+    for _ in range(4):
         for run in bench_plan.plan(tmp_path)["tuning"]:
             store(run)
     plan = bench_plan.plan(tmp_path)
     assert {run.seed for run in plan["tuning"]} == {100}
     assert {run.seed for part, runs in plan.items() for run in runs if part != "tuning"} == {0, 1, 2}
-    assert {"fmal fam.alpha=0.3", "der der.alpha=0.002"} < {run.method for run in plan["tuning"]}
-    assert {"fmal fam.alpha=0.03", "der fresh_outputs=false der.alpha=0.02"} < {run.method for run in plan["main"]}
+    trials = bench_plan.tuning_so_far(tmp_path).trials
+    assert trials["fmal"][1] == pytest.approx((0.003, 0.03, 0.3))
+    assert trials["der"][1] == pytest.approx((0.0002, 0.002, 0.02, 0.2))
+    assert {"fmal fam.alpha=0.03", "der fresh_outputs=false der.alpha=0.0002"} < {run.method for run in plan["main"]}
     assert len(plan["main"]) == 3 * 12
     assert {run.method.split()[0] for run in plan["budgets"]} == {"experts", "fmal_plus", "fmal", "distill"}
     for run in (run for runs in plan.values() for run in runs if run.source and run.seed in (0, 100)):
