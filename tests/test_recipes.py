@@ -85,8 +85,9 @@ def test_custom_env_learns_and_keeps_both_tasks(printed_by):
 )
 def test_the_related_methods_in_a_loop_of_ones_own(code):
     def train(loss, env, before=tuple, after=tuple, observe=len, terms=None):
-        rollout, optimizer = env.rollout(4, actor, break_when_any_done=False), torch.optim.Adam(loss.parameters(), 0.02)
-        rollout = rollout.detach().reshape(-1)
+        # Longer steps overshoot, so that PPO itself turns back and GEM has only rounding errors to correct.
+        optimizer = torch.optim.Adam(loss.parameters(), 0.001)
+        rollout = env.rollout(4, actor, break_when_any_done=False).detach().reshape(-1)
         rollout["advantage"] = rollout["value_target"] = torch.randn(len(rollout), 1)
         for _ in range(3):
             optimizer.zero_grad()
