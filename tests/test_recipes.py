@@ -61,9 +61,10 @@ def test_the_readmes_lines_add_fmal_to_a_ppo_script(monkeypatch):
 
 
 def test_compose_loss(printed_by, monkeypatch):
-    monkeypatch.setattr(TaskMemory, "record", partialmethod(TaskMemory.record, episodes=16))
+    monkeypatch.setattr(TaskMemory, "record", partialmethod(TaskMemory.record, episodes=8))
+    monkeypatch.setattr(fmal_torchrl, "TaskMemory", lambda per_task: TaskMemory(per_task // 16))
     output = printed_by(
-        "recipes/compose_loss.py --steps-per-task=1024 --num-envs=16 --adapt-steps=20 --games starpilot bossfight"
+        "recipes/compose_loss.py --steps-per-task=512 --num-envs=8 --adapt-steps=20 --games starpilot bossfight"
     )
     first, second = map(float, re.findall(r"'loss_fam': ([\d.]+)", output))
     assert first == 0 < second

@@ -19,8 +19,8 @@ ADAPTERS = 4 * (16 * 17 + 32 * 145 + 32 * 33 + 32 * 289 + 256 * 2049 + 256 * 257
 ROOMY = dict.fromkeys(
     ["ewc", "online_ewc", "fmal+ewc", "l2", "si", "mas", "lwf", "progressive"], ("memory.budget=10MB",)
 )
-ROOMY["pnc"] = "memory.budget=12MB", "steps_per_task=256"
-FEW_STEPS = "ppo.num_envs=4", "steps_per_task=128"
+ROOMY["pnc"] = "memory.budget=12MB", "steps_per_task=128"
+FEW_STEPS = "ppo.num_envs=2", "steps_per_task=64", "adapt.batch_size=8"
 # Each method's terms, its bytes under a budget of 1MB or a roomy one, and the method of its training alone.
 EXPECTED = {
     "fmal_plus": (set(), pytest.approx(58 * STATE + ACTOR / 9, rel=0.03), "finetune"),  # The held policy is packed.

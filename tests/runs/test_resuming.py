@@ -137,23 +137,23 @@ def test_stored_options_never_run_code(tmp_path):
 @pytest.mark.parametrize(
     ("minibatch", "changes", "too_late"),
     [
-        (1, ["ppo.lr=0.002", "method=fmal+ewc", "memory.budget=10MB", "steps_per_task=1024"], "seed=1"),
+        (1, ["ppo.lr=0.002", "method=fmal+ewc", "memory.budget=9MB", "steps_per_task=64"], "seed=1"),
         (5, ["fam.alpha=0.3", "fresh_outputs=false", "adapt.lr=0.1", "cycles=2"], "memory.selection=coverage"),
         (9, ["adapt.steps=3", "experiment=other"], "fam.alpha=0.3"),
     ],
 )
 def test_an_option_that_has_had_no_effect_may_change(tmp_path, store, minibatch, changes, too_late):
     tasks = "tasks=[starpilot,bossfight,bigfish]" if minibatch == 9 else "tasks=[starpilot,bossfight]"
-    whole = train(tmp_path / "whole", tasks, *changes)
-    stop(tmp_path / "changed", minibatch, tasks)
+    whole = train(tmp_path / "whole", *BRIEF, tasks, *changes)
+    stop(tmp_path / "changed", minibatch, *BRIEF, tasks)
     with pytest.raises(SystemExit, match=f"other options: {too_late.partition('=')[0]} [^)]*.[.] Leave"):
         main([f"out={tmp_path / 'changed'}", *changes, too_late])
-    changed = train(tmp_path / "changed", tasks, *changes)
+    changed = train(tmp_path / "changed", *BRIEF, tasks, *changes)
     assert changed["deliveries"] == whole["deliveries"]
     assert weights(tmp_path / "changed/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
     key, value = changes[0].split("=")
     assert store.get_run(changed["mlflow_run_id"]).data.params[key] == value
-    assert store.get_metric_history(changed["mlflow_run_id"], "train/task")[0].step == 512
+    assert store.get_metric_history(changed["mlflow_run_id"], "train/task")[0].step == 32
 
 
 def test_a_failing_figure_costs_nothing_else(tmp_path, store, monkeypatch, capsys):

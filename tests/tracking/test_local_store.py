@@ -11,7 +11,7 @@ from fmal_torchrl.cli import report
 from fmal_torchrl.tracking.store import Store
 
 ONE_TASK = ["method=finetune", "tasks=starpilot"]
-pytestmark = pytest.mark.usefixtures("short_episodes")
+pytestmark = pytest.mark.usefixtures("short_episodes", "no_picture")
 
 
 def test_a_project_with_an_awkward_name_is_moved(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from fmal_torchrl.tracking.terminal import Progress
 ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
 PASSWORD = "hunter2-and-longer"
 
-pytestmark = pytest.mark.usefixtures("short_episodes")
+pytestmark = pytest.mark.usefixtures("short_episodes", "no_picture")
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,7 @@ def server(tmp_path_factory):
         "database_uri=sqlite:///auth.db",
         "admin_username=me",
         f"admin_password={PASSWORD}",
+        "auth_cache_ttl_seconds=3600",  # Otherwise the server hashes the password for every request.
     )
     (folder / "auth.ini").write_text("\n".join(["[mlflow]", *settings]))
     with pytest.MonkeyPatch.context() as patch:

@@ -8,17 +8,17 @@ pytestmark = pytest.mark.usefixtures("short_episodes")
 
 
 def test_evaluation_and_recording_never_change_training(tmp_path):
-    run(tmp_path / "plain", "steps_per_task=1024", "method=finetune")
-    run(tmp_path / "busy", "steps_per_task=1024", "fam.alpha=0", "eval.every=512", "eval.episodes=3")
+    run(tmp_path / "plain", *BRIEF, "steps_per_task=64", "method=finetune")
+    run(tmp_path / "busy", *BRIEF, "steps_per_task=64", "fam.alpha=0", "eval.every=32", "eval.episodes=3")
     assert weights(tmp_path / "busy/stages/2.safetensors").equal(weights(tmp_path / "plain/stages/2.safetensors"))
 
 
 def test_a_revisited_task_is_not_held_to_its_own_maps(tmp_path):
-    finished, updates = run(tmp_path, "tasks=[starpilot,starpilot,bossfight,starpilot]")
+    finished, updates = run(tmp_path, *BRIEF, "tasks=[starpilot,starpilot,bossfight,starpilot]")
     assert [update["train/loss_fam"] > 0 for update in updates] == [False, False, True, True]
     assert finished.method.memory.sizes == {"starpilot": 39, "bossfight": 39}
     assert finished.results.tasks == ["starpilot", "bossfight"]
-    assert [row.step for row in finished.results.of_kind("after_task")] == [512, 1024, 1536, 2048]
+    assert [row.step for row in finished.results.of_kind("after_task")] == [32, 64, 96, 128]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_a_revisited_task_is_not_held_to_its_own_maps(tmp_path):
     ],
 )
 def test_output_layers_are_redrawn_when_the_game_changes(tmp_path, words, redrawn):
-    run(tmp_path, "ppo.lr=0", *words)
+    run(tmp_path, *BRIEF, "ppo.lr=0", *words)
     before, after = (load_file(tmp_path / f"stages/{stage}.safetensors") for stage in (0, 2))
     changed = {name for name, value in after.items() if not value.equal(before[name])}
     assert changed == ({"policy_output.weight", "value_output.weight"} if redrawn else set())
