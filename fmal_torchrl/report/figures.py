@@ -88,7 +88,8 @@ def save_curves(rows: Sequence[Row], levels: str, path: Path) -> None:
         for name, (curve, final) in zip(results.tasks, panels, strict=True):
             for stage in (stage for stage, trained in enumerate(results.sequence) if trained == name):
                 curve.axvspan(stage * length, (stage + 1) * length, color="0.94", zorder=0)
-            curve.set(title=f"{name} (shaded while it is trained)", ylabel="return", xlim=(-total / 100, total * 1.01))
+            title = f"{name}: the network in training (shaded while on this task)"
+            curve.set(title=title, ylabel="return", xlim=(-total / 100, total * 1.01))
             final.set(title="final policy", xticks=[], xlim=(-1, len(rows)))
         panels[-1, 0].set_xlabel("environment steps")
         panels[-1, 0].xaxis.set_major_formatter(EngFormatter(sep=""))
