@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.syntax import written
 from fmal_torchrl.core.files import replacing
-from fmal_torchrl.core.options import flatten
 from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.report.differences import differences_table, find_pairs
 from fmal_torchrl.report.figures import save_curves, save_scores
@@ -24,6 +24,7 @@ from fmal_torchrl.report.scores import (
     specialist_gain,
 )
 from fmal_torchrl.report.selection import TOLD, Row, protocol_of
+from fmal_torchrl.report.settings import beyond_defaults, shared_settings
 from fmal_torchrl.report.tables import Cell, Table
 from fmal_torchrl.results.metrics import interquartile_mean, specialist_scores
 from fmal_torchrl.results.results import LEVEL_NAMES
@@ -38,13 +39,11 @@ def write_report(
 ) -> tuple[dict[str, Table], list[str]]:
     """Write ``index.html``, ``tables/`` and ``figures/``. Returns the tables by name, and notes for the reader."""
     results, pairs = rows[0].trials[0].results, find_pairs(rows, compare)
-    protocol: list[list[Cell]] = [[key, str(value)] for key, value in protocol_of(results).items()]
-    options = [flatten(RunConfig.stored(row.trials[0].results.config)) for row in rows]
-    shared = (key for key in options[0] if key.startswith("ppo.") and len({each[key] for each in options}) == 1)
-    protocol += [[key, str(options[0][key])] for key in shared]
+    shared = protocol_of(results) | shared_settings(rows)
+    protocol: list[list[Cell]] = [[key, str(value)] for key, value in shared.items()]
     tables = [
         Table("left_out", "Runs left out", ["Run", "Reason"], [[*entry] for entry in sorted(left_out.items())]),
-        Table("protocol", "The protocol of every run", ["Setting", "Value"], protocol),
+        Table("protocol", "The protocol, and the options on which the rows agree", ["Setting", "Value"], protocol),
     ]
     for levels in LEVEL_NAMES if results.has_levels else ["train"]:
         suffix, where = SUFFIXES[levels], f" on {LEVEL_NAMES[levels]}" * results.has_levels
@@ -108,6 +107,9 @@ def _notes(rows: Sequence[Row]) -> list[str]:
             f"With eval.in_full=score, returns have only {min(evaluation.periodic_episodes, evaluation.episodes)} "
             "episodes where no score or share of a peak reads them, and on training levels if a task has unseen ones."
         )
+    if changed := beyond_defaults(rows, preset := trials[0].results.config["preset"]):
+        words = " ".join(f"{key}={written(value)}" for key, value in changed.items())
+        notes.append(f"Every row that reads these options has them changed from preset={preset}: {words}.")
     if told := [row.label.removesuffix(TOLD) for row in rows if row.trials[0].results.told_task]:
         notes.append(f"These are told which task they are playing, and the others are not: {', '.join(told)}.")
     if old := [row.label for row in rows if outdated(row.trials[0].settings)]:

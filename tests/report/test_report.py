@@ -202,3 +202,18 @@ def test_a_methods_own_default_is_not_in_its_label(tmp_path):
         write_run(tmp_path / str(index), method, 0, [[0, 0], [0, 0]], [0, 0], settings={"adapt.lr": rate})
     find_in_folders([tmp_path], found := Found())
     assert [row.label for row in make_rows(found)] == ["fmal", "fm_lm (adapt.lr=0.01)", "lm"]
+
+
+def test_options_that_the_rows_agree_on_are_listed_and_named_unless_default(tmp_path, capsys, no_picture):
+    def note(**by_method):
+        for method, settings in by_method.items():
+            words = [f"{key}={value}" for key, value in settings.items()]
+            write_run(tmp_path / method, method, 0, [[3, 5], [3, 6]], [3, 6], "ppo.epochs=7", *words, settings=settings)
+        report.main([str(tmp_path), "--out", str(tmp_path / "report"), "--no-mlflow"])
+        return capsys.readouterr().out.partition("changed from preset=demo: ")[2].splitlines()[0]
+
+    assert note(lm={"adapt.lr": 0.01}) == "ppo.epochs=7."  # That rate is its own default.
+    fmal = {"adapt.lr": 0.01, "fam.alpha": 0.03, "fam.p": 1.0}
+    assert {*note(fmal=fmal).removesuffix(".").split()} == {"ppo.epochs=7", "adapt.lr=0.01", "fam.alpha=0.03"}
+    assert list(table(tmp_path / "report", "mean")) == ["fmal", "lm"]
+    assert {key: float(table(tmp_path / "report", "protocol")[key]["Value"]) for key in fmal} == fmal
