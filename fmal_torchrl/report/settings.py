@@ -20,7 +20,7 @@ def shared_settings(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def beyond_defaults(rows: Sequence[Row], preset: str) -> dict[str, Any]:
-    """The shared options that some row would not get from this preset and its method. A user's own are left out."""
+    """The shared built-in options that some row would not get from this preset and its method."""
     defaults, trials = flatten(from_dict(RunConfig, PRESETS[preset][1])), [row.trials[0] for row in rows]
 
     def is_default(key: str, value: Any) -> bool:
