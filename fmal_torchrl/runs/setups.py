@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from fmal_torchrl.core.files import read_json, write_json
+from fmal_torchrl.core.version import VERSION
 from fmal_torchrl.envs.procgen.engines import ENGINES
 from fmal_torchrl.results.results import Results, Setup
 from fmal_torchrl.tracking.mlflow_run import logged_params, open_store
@@ -17,7 +18,7 @@ from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.experiment import Experiment
 
 FORMAT_VERSION = 1
-_PACKAGES = ("fmal-torchrl", "torchrl", "tensordict", "numpy", "mlflow")
+_PACKAGES = ("torchrl", "tensordict", "numpy", "mlflow")
 
 
 def describe_setup(experiment: Experiment) -> Setup:
@@ -31,6 +32,7 @@ def describe_setup(experiment: Experiment) -> Setup:
         "precision": str(experiment.hardware.precision).removeprefix("torch."),
         "threads": str(torch.get_num_threads()),
         **({"engine": engine} if engine else {}),
+        "fmal-torchrl": VERSION,
         **{package: importlib.metadata.version(package) for package in packages},
         **{f"code.{name}": mark for name, mark in experiment.config.code.items()},
     }

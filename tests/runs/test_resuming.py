@@ -1,4 +1,5 @@
 import errno
+import importlib.metadata
 import json
 import os
 import re
@@ -176,6 +177,13 @@ def test_specialists_are_analysed_each_on_its_own_network(tmp_path):
     first, second = (measures[task]["train"]["drift"] for task in ("starpilot", "bossfight"))
     assert first[0] > 0.1 > first[1] == first[2]
     assert second[0] == second[1] > 0.1 > second[2]
+
+
+def test_the_release_on_record_is_the_codes_whatever_was_installed(tmp_path, monkeypatch):
+    newest = re.search(r"## (\S+)", (Path(__file__).parents[2] / "CHANGELOG.md").read_text())[1]
+    installed = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.1" if "fmal" in name else installed(name))
+    assert train(tmp_path, *BRIEF, "tasks=starpilot")["setup"]["fmal-torchrl"] == newest
 
 
 def test_a_second_process_is_turned_away(tmp_path):
