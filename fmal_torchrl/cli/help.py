@@ -5,11 +5,10 @@ import textwrap
 from dataclasses import Field
 from typing import Any
 
-from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS
-from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS, preset_config
 from fmal_torchrl.config.sections import LaunchConfig
 from fmal_torchrl.config.syntax import written
-from fmal_torchrl.core.options import flatten, from_dict, options
+from fmal_torchrl.core.options import flatten, options
 from fmal_torchrl.envs.procgen.task import GAMES
 from fmal_torchrl.methods.names import METHODS
 from fmal_torchrl.methods.own_options import own_defaults
@@ -24,7 +23,7 @@ Usage: fmal-train [-m] [config=FILE.yaml] [KEY=VALUE ...]
 
 
 def help_text() -> str:
-    configs = {name: from_dict(RunConfig, {"preset": name, **changes}) for name, (_, changes) in PRESETS.items()}
+    configs = {name: preset_config(name) for name in PRESETS}
     values = {name: flatten(config) for name, config in configs.items()}
     of_methods = {name: own_defaults(name) for name in METHODS}
     lines = [_INTRODUCTION, "Presets:", *(f"  {name:14}{purpose}" for name, (purpose, _) in PRESETS.items())]

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from fmal_torchrl.config.schema import RunConfig
+from fmal_torchrl.core.checks import choice
+from fmal_torchrl.core.options import from_dict
+
 DEFAULT_PRESET = "demo"
 
 _ATARI_GAMES = ("SpaceInvaders", "Krull", "BeamRider", "Hero", "StarGunner", "MsPacman")
@@ -115,3 +119,8 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+
+
+def preset_config(name: str) -> RunConfig:
+    name = choice("preset", name, PRESETS)
+    return from_dict(RunConfig, {"preset": name, **PRESETS[name][1]})

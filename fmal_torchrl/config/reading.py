@@ -12,14 +12,14 @@ from typing import Any
 from fmal_torchrl.config.code import fingerprints, require_typed
 from fmal_torchrl.config.custom import custom_values, spellings
 from fmal_torchrl.config.file import read_config_file
-from fmal_torchrl.config.presets import DEFAULT_PRESET, PRESETS
+from fmal_torchrl.config.presets import DEFAULT_PRESET, preset_config
 from fmal_torchrl.config.schema import ONE_OFF, RunConfig
 from fmal_torchrl.config.sections import LaunchConfig
 from fmal_torchrl.config.sequence import plan_sequence
 from fmal_torchrl.config.syntax import unquoted, written
 from fmal_torchrl.config.values import task_values, typed_value
 from fmal_torchrl.core.checks import choice
-from fmal_torchrl.core.options import check_options, from_dict, is_among, options
+from fmal_torchrl.core.options import check_options, is_among, options
 from fmal_torchrl.methods.names import is_built_in, name_of, part_names
 from fmal_torchrl.methods.own_options import BUILT_IN, own_defaults
 from fmal_torchrl.methods.redefined import merge_options
@@ -55,10 +55,10 @@ def build_config(given: Mapping[str, str], stored: RunConfig | None = None) -> R
     """The options that are not ``given`` come from ``stored``, or without it from the preset."""
     if launching := [key for key in given if key in _LAUNCH_OPTIONS]:
         raise ValueError(f"{launching[0]} is an option of sweeps. Add -m, even for one run.")
-    preset = choice("preset", given.get("preset", DEFAULT_PRESET), PRESETS)
-    config = copy.deepcopy(stored or from_dict(RunConfig, PRESETS[preset][1]))
+    of_preset = preset_config(given.get("preset", DEFAULT_PRESET))
+    config = copy.deepcopy(stored or of_preset)
     _assign(config, given)
-    config.preset = stored.preset if stored and "preset" not in given else preset
+    config.preset = stored.preset if stored and "preset" not in given else of_preset.preset
     config.edited_code = config.edited_code if "edited_code" in given else RunConfig.edited_code
     config.method, config.network = name_of(part_names(config.method)), network_name(config.network)
     _take_own_defaults(config, given, stored)

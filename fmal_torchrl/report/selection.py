@@ -18,7 +18,7 @@ from fmal_torchrl.results.results import Evaluation, Results
 from fmal_torchrl.tracking.store import Store
 
 TOLD = " [told the task]"
-BY_METHOD = {key for name in METHODS for key in own_defaults(name)}
+_BY_METHOD = {key: BUILT_IN[key].default for name in METHODS for key in own_defaults(name)}
 
 
 @dataclass
@@ -172,12 +172,10 @@ def _complete(settings: dict[str, Any], results: Results, method: str) -> dict[s
     return {key: value for key, value in options.items() if is_among(key, listed)} | settings
 
 
-def is_tuned(trial: Trial, key: str) -> bool:
-    """Whether this option's default depends on the method, and the trial has its own method's."""
-    if key not in BY_METHOD:
-        return False
+def defaults_by_method(trial: Trial) -> dict[str, Any]:
+    """The options whose default depends on the method, as they are under this trial's."""
     own = own_defaults(trial.results.method) if is_built_in(trial.results.method) else {}
-    return trial.settings[key] == own.get(key, BUILT_IN[key].default)
+    return _BY_METHOD | own
 
 
 def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) -> str:
@@ -187,7 +185,8 @@ def _label(seeds: Mapping[int, Trial], variants: Iterable[Mapping[int, Trial]]) 
     name = short_name(trial.method) if len(namesakes) == 1 else trial.method
 
     def differs(key: str, value: Any) -> bool:
-        rivals = [other for other in others if other.method == trial.method or not is_tuned(trial, key)]
+        is_tuned = (key, value) in defaults_by_method(trial).items()
+        rivals = [other for other in others if other.method == trial.method or not is_tuned]
         return any(
             other.settings.get(key, None if other.method == trial.method else value) != value for other in rivals
         )

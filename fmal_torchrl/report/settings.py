@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from fmal_torchrl.config.presets import PRESETS
-from fmal_torchrl.config.schema import RunConfig
-from fmal_torchrl.core.options import flatten, from_dict
-from fmal_torchrl.report.selection import BY_METHOD, Row, is_tuned
+from fmal_torchrl.config.presets import preset_config
+from fmal_torchrl.core.options import flatten
+from fmal_torchrl.report.selection import Row, defaults_by_method
 
 
 def shared_settings(rows: Sequence[Row]) -> dict[str, Any]:
@@ -21,11 +20,11 @@ def shared_settings(rows: Sequence[Row]) -> dict[str, Any]:
 
 def beyond_defaults(rows: Sequence[Row], preset: str) -> dict[str, Any]:
     """The shared built-in options that some row would not get from this preset and its method."""
-    defaults, trials = flatten(from_dict(RunConfig, PRESETS[preset][1])), [row.trials[0] for row in rows]
-
-    def is_default(key: str, value: Any) -> bool:
-        if key in BY_METHOD:
-            return all(is_tuned(trial, key) for trial in trials if key in trial.settings)
-        return value == defaults.get(key, value)
-
-    return {key: value for key, value in shared_settings(rows).items() if not is_default(key, value)}
+    of_preset, shared = flatten(preset_config(preset)), shared_settings(rows)
+    changed = {
+        key
+        for trial in (row.trials[0] for row in rows)
+        for key, default in (of_preset | defaults_by_method(trial)).items()
+        if trial.settings.get(key, default) != default
+    }
+    return {key: value for key, value in shared.items() if key in changed}

@@ -204,6 +204,14 @@ def test_a_methods_own_default_is_not_in_its_label(tmp_path):
     assert [row.label for row in make_rows(found)] == ["fmal", "fm_lm (adapt.lr=0.01)", "lm"]
 
 
+def test_a_run_of_an_unknown_preset_is_named_as_the_cause(tmp_path, no_picture):
+    write_run(tmp_path, "lm", 0, [[3, 5], [3, 6]], [3, 6])
+    (path,) = tmp_path.rglob("results.json")
+    path.write_text(path.read_text().replace('"demo"', '"later"'))
+    with pytest.raises(SystemExit, match="Unknown preset 'later'"):
+        report.main([str(tmp_path), "--out", str(tmp_path / "report"), "--no-mlflow"])
+
+
 def test_options_that_the_rows_agree_on_are_listed_and_named_unless_default(tmp_path, capsys, no_picture):
     def note(**by_method):
         for method, settings in by_method.items():
