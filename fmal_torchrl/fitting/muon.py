@@ -7,6 +7,9 @@ from torch import Tensor
 
 # Muon's updates are scaled to this root mean square, which is about that of Adam's, so that their rates compare.
 _UPDATE_SIZE = 0.2
+# A dead unit's momentum decays until its products are subnormal, and Intel's cores multiply those many times slower.
+# This share of a matrix's norm is below float32's rounding, and its fourth power is still a normal number.
+_NEGLIGIBLE = 1e-9
 
 
 class MuonAndAdam(torch.optim.Adam):
@@ -55,7 +58,7 @@ def _orthogonalised(matrix: Tensor, precision: torch.dtype) -> Tensor:
     """``matrix`` with its singular values brought near one, by five rounds of Muon's odd polynomial."""
     if len(matrix) > matrix.shape[1]:  # The square is then of the shorter side.
         return _orthogonalised(matrix.T, precision).T
-    matrix = (matrix / matrix.norm().clamp(min=1e-7)).to(precision)
+    matrix = (matrix / matrix.norm().clamp(min=1e-7)).hardshrink(_NEGLIGIBLE).to(precision)
     for _ in range(5):
         square = matrix @ matrix.T
         matrix = matrix.addmm(square.addmm(square, square, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)

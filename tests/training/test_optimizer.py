@@ -8,6 +8,7 @@ from quick import Updates, experiment, learn, run
 
 from fmal_torchrl.config.sections import PPOConfig
 from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.fitting.muon import MuonAndAdam
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.checkpoints import Checkpoints
 from fmal_torchrl.training.optimizer import AgentOptimizer
@@ -45,6 +46,22 @@ def test_inner_weights_move_against_the_gradients_polar_factor_and_the_rest_as_u
         # Five Newton-Schulz steps leave singular values between 0.68 and 1.2.
         assert torch.cosine_similarity(change.flatten(), -(left @ right).flatten(), 0) > 0.96
         assert 0.68 < change.square().mean().sqrt() / (0.2 * 0.002) < 1.2
+
+
+@pytest.mark.parametrize("shape", [(8, 16), (16, 8)])
+def test_a_dead_unit_brings_no_subnormal_number_into_a_product(shape, monkeypatch):
+    weight, addmm, factors = torch.zeros(shape), torch.Tensor.addmm, []
+    monkeypatch.setattr(torch.Tensor, "addmm", lambda *each, **scales: factors.extend(each) or addmm(*each, **scales))
+    optimizer = MuonAndAdam([weight], [weight], lr=0, muon_lr=0.01, momentum=0.5)
+    for step in range(160):  # Halving a momentum this often passes the smallest float32.
+        weight.grad = torch.randn(shape)
+        weight.grad[0] *= step == 0
+        optimizer.step()
+    sizes = torch.cat([each.flatten() for each in factors]).abs()
+    assert sizes[sizes > 0].min() >= torch.finfo().tiny
+    weight.grad = torch.full(shape, torch.nan)
+    optimizer.step()
+    assert weight.isnan().all()  # Divergence still shows.
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
