@@ -23,7 +23,10 @@ def save_scores(
     rows: Sequence[Row], columns: Mapping[str, Sequence[Sequence[float]]], path: Path, shares_of: str = ""
 ) -> None:
     """A panel per column: each method's mean, interval and seeds. Shares of one thing have one scale, with 1 marked."""
-    longest, width = max(len(row.label) for row in rows), 1.4 if shares_of else 2.1
+    counts = {len(row.trials) for row in rows}
+    # Among rows with intervals, one seed would otherwise look like many that agree.
+    labels = [row.label + f" (n={len(row.trials)})" * (len(counts) > 1) for row in rows]
+    longest, width = max(map(len, labels)), 1.4 if shares_of else 2.1
     with drawing(path, 0.6 + 0.065 * longest + width * len(columns), 1.1 + 0.27 * len(rows)) as figure:
         panels = figure.subplots(1, len(columns), sharex=bool(shares_of), sharey=True)
         for panel, (title, values) in zip(panels, columns.items(), strict=True):
@@ -40,9 +43,8 @@ def save_scores(
             panel.set(xlabel=title, ylim=(len(rows) - 0.5, -0.5))
             panel.xaxis.set_major_locator(MaxNLocator(3, min_n_ticks=2))
             panel.grid(axis="y", color="0.92")
-        panels[0].set_yticks(range(len(rows)), [row.label for row in rows])
-        many = any(len(row.trials) > 1 for row in rows)
-        spread = "Means, with 95% intervals and a tick for each seed" if many else "One seed"
+        panels[0].set_yticks(range(len(rows)), labels)
+        spread = "Means, with 95% intervals and a tick for each seed" if max(counts) > 1 else "One seed"
         figure.suptitle(f"Shares of {shares_of}. {spread}" if shares_of else spread)
 
 

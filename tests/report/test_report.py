@@ -9,6 +9,7 @@ from fmal_torchrl.analysis.style import method_styles
 from fmal_torchrl.cli import report
 from fmal_torchrl.envs.procgen.task import ProcgenTask
 from fmal_torchrl.methods.names import METHODS
+from fmal_torchrl.report.figures import save_scores
 from fmal_torchrl.report.selection import Found, find_in_folders, make_rows
 from fmal_torchrl.results.results import Evaluation, Results
 
@@ -202,6 +203,17 @@ def test_a_methods_own_default_is_not_in_its_label(tmp_path):
         write_run(tmp_path / str(index), method, 0, [[0, 0], [0, 0]], [0, 0], settings={"adapt.lr": rate})
     find_in_folders([tmp_path], found := Found())
     assert [row.label for row in make_rows(found)] == ["fmal", "fm_lm (adapt.lr=0.01)", "lm"]
+
+
+@pytest.mark.parametrize(("seeds", "labels"), [(1, ["fmal (n=2)", "lm (n=1)"]), (2, ["fmal", "lm"])])
+def test_the_figure_of_scores_counts_seeds_where_rows_differ_in_them(tmp_path, monkeypatch, no_picture, seeds, labels):
+    for method, seed in [("fmal", 0), ("fmal", 1), ("lm", 0), ("lm", 1)][: 2 + seeds]:
+        write_run(tmp_path / f"{method}{seed}", method, seed, [[3, 5], [3, 6]], [3, 6])
+    find_in_folders([tmp_path], found := Found())
+    shown = []
+    monkeypatch.setattr("matplotlib.axes.Axes.set_yticks", lambda _, places, names: shown.extend(names))
+    save_scores(make_rows(found), {"a": [[0, 1], [0] * seeds], "b": [[0, 1], [0] * seeds]}, tmp_path / "scores")
+    assert shown == labels
 
 
 def test_a_run_of_an_unknown_preset_is_named_as_the_cause(tmp_path, no_picture):
