@@ -1,8 +1,8 @@
 """Frames as WebP or AVIF files of one size, so that rows still have a fixed number of bytes."""
 
-import bisect
 import functools
 import io
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,6 +19,7 @@ LEAST_FRAME_BYTES = 100
 LEAST_FOR_AVIF = 600
 _WEBP_QUALITIES = (95, 90, 80, 70, 60, 50, 40, 30, 24, 18, 14, 10, 7, 5, 3, 2, 1, 0)
 _AVIF_QUALITIES = range(100, -1, -4)
+_FIRST_RANK = 2
 _CACHED_FRAMES = 4096
 
 
@@ -70,10 +71,21 @@ def _encode(frame: np.ndarray, frame_bytes: int) -> bytes:
 
 def _best(image: Image.Image, write: Callable[[Image.Image, int], bytes], qualities: Sequence[int], room: int) -> bytes:
     """The file of the first quality that fits. An image that fits at none is shrunk until it does."""
-    while len((file_at := functools.cache(functools.partial(write, image)))(qualities[-1])) > room:
-        image = image.resize((max(1, image.width * 3 // 4), max(1, image.height * 3 // 4)))
-    best = bisect.bisect_left(qualities, True, hi=len(qualities) - 1, key=lambda each: len(file_at(each)) <= room)
-    return file_at(qualities[best])
+    low, high, rank, best = 0, len(qualities), _FIRST_RANK, b""
+    last_rank, last_files = -3, 0.0
+    while low < high:
+        if len(file := write(image, qualities[rank])) <= room:
+            high, best = rank, file
+        else:
+            low = rank + 1
+        # The number of files that would fit grows about evenly with the rank, so a secant beats a bisection.
+        files = room / len(file)
+        slope = max((files - last_files) / (rank - last_rank), 1e-6)
+        last_rank, last_files = rank, files
+        rank = min(max(math.ceil(rank + (1 - files) / slope), low), high - 1)
+    if best:
+        return best
+    return _best(image.resize((max(1, image.width * 3 // 4), max(1, image.height * 3 // 4))), write, qualities, room)
 
 
 def _webp(image: Image.Image, quality: int) -> bytes:

@@ -37,6 +37,22 @@ def test_colours_that_webp_would_blur_are_kept_and_no_frame_is_worse_for_it(monk
     assert (kept[2] < 0.85 * in_webp[2]).all()
 
 
+@pytest.mark.parametrize("game", ["starpilot", "coinrun"])
+def test_a_frame_gets_the_best_quality_that_fits_from_few_encodings(game):
+    image = Image.fromarray(make_procgen(game).reset()["pixels"][0].permute(1, 2, 0).numpy())
+    files = {quality: compression._avif(image, quality) for quality in range(100, 20, -4)}
+    written, rooms = [], range(700, 5000, 100)
+
+    def write(_, quality):
+        written.append(quality)
+        return files[quality]
+
+    for room in rooms:
+        best = next(file for file in files.values() if len(file) <= room)
+        assert compression._best(image, write, list(files), room) == best
+    assert len(written) < 3.5 * len(rooms)  # A bisection takes more than four.
+
+
 def test_an_avif_file_opens_after_any_padding():
     stripes = torch.eye(3).byte().repeat(1, 4)[None, :, None].expand(1, 3, 8, 12) * 255
     code = compress_frames(TensorDict(pixels=stripes, batch_size=[1]), 2000)["webp", "pixels"]
