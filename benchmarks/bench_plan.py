@@ -8,6 +8,7 @@ from study_runs import TUNING_SEED, Run, Tuning, first_task, sharing
 from fmal_torchrl.methods.names import FINISHING
 
 SEEDS = range(3)
+ONE_SEED = 1  # Of the parts after main.
 BENCH = "preset=bench"
 TUNED_ON = f"{BENCH} tasks=[starpilot,fruitbot]"  # A trial then trains one game, and not three.
 BUDGETS = ("250kB", "1MB", "16MB")  # Beside the preset's 8 MB.
@@ -25,9 +26,9 @@ TRIALS = {
 }
 ADAPTING = ("fmal", "fm_lm")
 _ATARI = [f"{{game:envpool:{game}-v5,full_action_space:true}}" for game in ("SpaceInvaders", "Krull")]
+EIGHT = f"{BENCH} tasks=[starpilot,fruitbot,coinrun,jumper,bigfish,ninja,miner,climber]"
 # The leaders' further protocols: the options of each, and its tasks.
 FURTHER = {
-    "eight": (BENCH, ["starpilot", "fruitbot", "coinrun", "jumper", "bigfish", "ninja", "miner", "climber"]),
     "levels": ("preset=bench_levels", ["starpilot"] * 4),
     "impala": (f"{BENCH} network=impala", ["starpilot", "fruitbot"]),
     "atari": ("preset=atari cycles=1 steps_per_task=1e6 memory.budget=8MB memory.frame_bytes=2000", _ATARI),
@@ -77,9 +78,8 @@ def baselines(results: Path) -> list[str]:
 
 def leaders(results: Path) -> list[str]:
     """Our merge, FMAL, and the best baseline on the tuning seed."""
-    if len(tuned := baselines(results)) < len(TRIALS):
-        return ["fmal_plus"]
-    best = tuning_so_far(results).winner(tuned, results)
+    tuned = baselines(results)
+    best = tuning_so_far(results).winner(tuned, results) if len(tuned) == len(TRIALS) else None
     return ["fmal_plus", *(method for method in tuned if method == best or method.split()[0] == "fmal")]
 
 
@@ -95,19 +95,27 @@ def main(results: Path) -> Iterator[Run]:
 
 
 def budgets(results: Path) -> Iterator[Run]:
-    yield bench("budgets", "experts", 0)
+    yield bench("budgets", "experts", ONE_SEED)
     for method in leaders(results):
-        yield from (bench("budgets", f"{method} memory.budget={budget}", 0) for budget in BUDGETS)
+        yield from (bench("budgets", f"{method} memory.budget={budget}", ONE_SEED) for budget in BUDGETS)
+
+
+def eight(results: Path) -> Iterator[Run]:
+    """Runs of main go on for four more games."""
+    methods = ("finetune", "specialists", *leaders(results))
+    yield from (runs := [bench("main", method, ONE_SEED).then("eight", method, EIGHT) for method in methods])
+    yield runs[0].then("eight", "experts memory.budget=2MB")
 
 
 def further(part: str, results: Path) -> Iterator[Run]:
     options, tasks = FURTHER[part]
-    fine_tuned = first_task(options, tasks[0], 0).then(part, "finetune", f"{options} tasks=[{','.join(tasks)}]")
+    first = first_task(options, tasks[0], ONE_SEED)
+    fine_tuned = first.then(part, "finetune", f"{options} tasks=[{','.join(tasks)}]")
     for method in ("finetune", "specialists", f"experts memory.budget={250 * len(tasks)}kB", *leaders(results)):
         yield on_plain_training(fine_tuned, part, method)
 
 
 def plan(results: Path) -> dict[str, list[Run]]:
     """The runs of each part, as far as the stored trials decide them."""
-    parts = {part.__name__: part(results) for part in (tuning, main, budgets)}
+    parts = {part.__name__: part(results) for part in (tuning, main, budgets, eight)}
     return {name: list(runs) for name, runs in (parts | {part: further(part, results) for part in FURTHER}).items()}

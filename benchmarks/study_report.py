@@ -30,7 +30,7 @@ def bench_report(results: Path, figures: Path) -> dict[str, Table]:
     if (trials := Scores(runs["tuning"], results, "unseen")).rows:
         tuning = bench_plan.tuning_so_far(results)
         tables["Tuning"] = tuning_table(trials, tuning, lambda each: bench_plan.finalists(each, results))
-    for part in ("tuning", "main", *bench_plan.FURTHER):
+    for part in ("tuning", "main", "eight", *bench_plan.FURTHER):
         if not (scores := Scores(runs[part], results, "train" if part == "atari" else "unseen")).rows:
             continue
         ranked = scores.ranked()

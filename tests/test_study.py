@@ -25,7 +25,7 @@ def test_every_planned_method_fits_its_budget_and_matches_what_is_stored(name, n
     assert len({run.stored(results) for run in runs}) == len(runs)
     assert {*results.rglob("results.json")} <= {run.stored(results) for run in runs}
     agent = Agent(network, SPACES)
-    for run in (run for run in runs if run.seed not in range(1, 5)):
+    for run in {(run.protocol, run.method): run for run in reversed(runs)}.values():
         config = build_config(study.options(run))
         Combination(config, agent, len(config.tasks))
         assert study.is_stored(run, results) == run.stored(results).exists()
@@ -54,8 +54,9 @@ def test_the_bench_reports_what_won_on_another_seed(tmp_path):
     assert {"fmal fam.alpha=0.03", "der fresh_outputs=false der.alpha=0.0002"} < {run.method for run in plan["main"]}
     assert len(plan["main"]) == 3 * 12
     assert {run.method.split()[0] for run in plan["budgets"]} == {"experts", "fmal_plus", "fmal", "distill"}
-    for run in (run for runs in plan.values() for run in runs if run.source and run.seed in (0, 100)):
-        assert build_config(study.options(run)).tasks[0] == build_config(study.options(run.source)).tasks[0]
+    for run in (run for runs in plan.values() for run in runs if run.source and run.seed in (1, 100)):
+        tasks, shared = (build_config(study.options(each)).tasks for each in (run, run.source))
+        assert tasks[: len(shared)] == shared
 
 
 @pytest.mark.parametrize("method", small_plan.TRIALS)
