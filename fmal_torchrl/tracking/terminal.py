@@ -22,6 +22,8 @@ class Progress:
     def on_activity(self, description: str) -> None:
         if description != self._activity:
             self._activity = description
+            if self._bar.n == self._bar.initial < self._bar.total:
+                self._bar.unpause()  # The first evaluation would pass for the time of the first few steps.
             self._bar.set_description(description)
 
     def on_update(self, step: int, metrics: dict[str, float]) -> None:
