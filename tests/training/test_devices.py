@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from quick import experiment, learn, run
+from quick import BRIEF, experiment, learn, run
 from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +16,7 @@ from fmal_torchrl.config.sections import PPOConfig
 from fmal_torchrl.core.options import from_dict
 from fmal_torchrl.envs import ScaleReward, make_envpool, make_procgen
 from fmal_torchrl.envs.procgen.engines import SPACES
+from fmal_torchrl.methods.names import METHODS, find_parts
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.training.experiment import assemble
 from fmal_torchrl.training.hardware import Hardware
@@ -135,6 +136,17 @@ def test_collection_follows_the_weights_and_draws_new_actions(device, precision,
             assert (rollout["action"].diff(dim=1) != 0).float().mean() > 0.6
             for weights in agent.parameters():
                 weights.mul_(1.3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_runs_on_cuda(tmp_path, short_episodes, method):
+    budget = "1MB" if any(kind.stores_states for kind in find_parts(method).values()) else "40MB"
+    words = ["steps_per_task=64", f"memory.budget={budget}", "clear.unroll=4", "ppo.muon_lr=2e-3", "device=cuda"]
+    state, updates = run(tmp_path, *BRIEF, *words, f"method={method}")
+    assert len(updates) == 4
+    assert all(weights.is_cuda and weights.isfinite().all() for weights in state.agent.parameters())
+    assert None not in state.results.evaluations[-1].unseen
 
 
 def train_until_killed(out, words):
