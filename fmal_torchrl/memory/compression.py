@@ -72,7 +72,7 @@ def _encode(frame: np.ndarray, frame_bytes: int) -> bytes:
 def _best(image: Image.Image, write: Callable[[Image.Image, int], bytes], qualities: Sequence[int], room: int) -> bytes:
     """The file of the first quality that fits. An image that fits at none is shrunk until it does."""
     low, high, rank, best = 0, len(qualities), _FIRST_RANK, b""
-    last_rank, last_files = -3, 0.0
+    last_rank, last_files = -3, 0.0  # Where the line below starts for a typical frame.
     while low < high:
         if len(file := write(image, qualities[rank])) <= room:
             high, best = rank, file
