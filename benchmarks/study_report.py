@@ -111,7 +111,7 @@ def budgets(scores: Scores, path: Path) -> dict[str, Table]:
     ticks = sorted({budget for curve in curves.values() for budget in curve})
     save_budgets(curves, ticks, len(seeds), path)
     rows = [[name, *(curve.get(budget, "") for budget in ticks)] for name, curve in curves.items()]
-    return {f"Budgets, {len(seeds)} seeds": Table("", "", ["Method", *map(EngFormatter("B"), ticks)], rows)}
+    return {f"Budgets, on seeds {sorted(seeds)}": Table("", "", ["Method", *map(EngFormatter("B"), ticks)], rows)}
 
 
 def save_budgets(curves: Curves, ticks: list[int], seeds: int, path: Path) -> None:
