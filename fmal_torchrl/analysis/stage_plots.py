@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from sklearn.decomposition import PCA
-from sklearn.manifold import TSNE
 
 from fmal_torchrl.analysis.style import drawing, task_style
 from fmal_torchrl.results.metrics import Array
@@ -57,6 +55,9 @@ def save_measures(stages: Sequence[str], measures: Mapping[str, Mapping[str, Map
 
 def save_embeddings(stages: Sequence[str], embeddings: Mapping[str, Array], path: Path) -> None:
     """``embeddings[task]`` is ``[stages, states, features]``. One fit places them all, so the panels compare."""
+    from sklearn.decomposition import PCA  # These take seconds to load.
+    from sklearn.manifold import TSNE
+
     together = np.concatenate(list(embeddings.values()), axis=1)
     flat = together.reshape(-1, together.shape[-1])
     # Features grow in training. Unscaled, each stage would be a cluster of its own for that reason alone.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy  # It loads its slow parts at their first use.
 from numpy.typing import NDArray
-from scipy import stats
 
 type Array = NDArray[Any]
 _RESAMPLES = 10_000
@@ -72,7 +72,7 @@ def cora_metrics(returns: Array, untrained: Array, sequence: Sequence[int], larg
 
 def interquartile_mean(values: Array, axis: int = 0) -> Array:
     """The mean without the lowest and the highest quarter, each rounded down."""
-    return stats.trim_mean(values, 0.25, axis=axis)
+    return scipy.stats.trim_mean(values, 0.25, axis=axis)
 
 
 def bootstrap_interval(values: Array, statistic: Callable[..., Array] = np.mean) -> tuple[Array, Array]:
@@ -89,14 +89,14 @@ def paired_interval(differences: Array) -> tuple[float, float]:
     """Student's 95% interval of a mean difference. One value has none."""
     if len(differences) < 2:
         return np.nan, np.nan
-    radius = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    radius = scipy.stats.t.ppf(0.975, len(differences) - 1) * scipy.stats.sem(differences)
     return float(differences.mean() - radius), float(differences.mean() + radius)
 
 
 def map_entropy(maps: Array) -> Array:
     """Per map, the entropy in nats of its magnitudes, scaled to sum to one. An all-zero map has none."""
     with np.errstate(invalid="ignore"):
-        return stats.entropy(np.abs(maps).reshape(len(maps), -1), axis=1)
+        return scipy.stats.entropy(np.abs(maps).reshape(len(maps), -1), axis=1)
 
 
 def linear_cka(first: Array, second: Array) -> float:

@@ -1,11 +1,14 @@
 """MLflow's SQLite file, and the ``mlruns`` folder beside it."""
 
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.request import url2pathname
 
-from sqlalchemy import URL, make_url
+from sqlalchemy import URL, Pool, event, make_url
+
+from fmal_torchrl.core.files import replacing
 
 
 def uri_of(database: Path) -> str:
@@ -14,6 +17,26 @@ def uri_of(database: Path) -> str:
 
 def database_at(uri: str) -> Path | None:
     return Path(str(make_url(uri).database)).resolve() if uri.startswith("sqlite:///") else None
+
+
+@contextmanager
+def creating(database: Path) -> Iterator[str]:
+    """The URI at which to build it. A store whose creation is cut short in place stays broken for good."""
+    with replacing(database) as scratch:
+        for leftover in (scratch, scratch.with_name(scratch.name + "-journal")):
+            leftover.unlink(missing_ok=True)
+
+        def sync_only_at_the_end(connection: object, _: object) -> None:
+            if isinstance(connection, sqlite3.Connection):
+                _, _, file = connection.execute("PRAGMA database_list").fetchone()
+                if Path(file) == scratch:
+                    connection.execute("PRAGMA synchronous=OFF")
+
+        event.listen(Pool, "connect", sync_only_at_the_end)
+        try:
+            yield uri_of(scratch)
+        finally:
+            event.remove(Pool, "connect", sync_only_at_the_end)
 
 
 def relocate_artifacts(database: Path, *, is_default: bool) -> None:

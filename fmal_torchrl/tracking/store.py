@@ -13,10 +13,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from fmal_torchrl.core.files import replacing
 from fmal_torchrl.core.text import in_markdown
 from fmal_torchrl.tracking.credentials import public_part, without_secrets
-from fmal_torchrl.tracking.local_database import database_at, relocate_artifacts, uri_of
+from fmal_torchrl.tracking.local_database import creating, database_at, relocate_artifacts, uri_of
 
 _SECONDS_TO_CONNECT = 10
 _SETTINGS = {
@@ -106,13 +105,10 @@ class Store:
             raise LookupError("there is no such database. Work in the project's folder, or set MLFLOW_TRACKING_URI")
         # Otherwise MLflow keeps the file open, and Windows renames no open file.
         os.environ.setdefault("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "NullPool")
-        with FileLock(f"{self.database}.lock"):
+        with FileLock(f"{self.database}.lock"):  # Two processes that create it at once break it.
             if not self.database.exists() and "?" not in self._uri:
-                # A store whose creation is cut short, or raced by another process, stays broken for good.
-                with replacing(self.database) as scratch:
-                    for leftover in (scratch, scratch.with_name(scratch.name + "-journal")):
-                        leftover.unlink(missing_ok=True)
-                    self._mlflow.MlflowClient(uri_of(scratch)).get_experiment_by_name(experiment)
+                with creating(self.database) as uri:
+                    self._mlflow.MlflowClient(uri).get_experiment_by_name(experiment)
             experiment_id = self._find(experiment, create)
             relocate_artifacts(self.database, is_default=self._is_default)
         return experiment_id
