@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -48,10 +49,16 @@ def delivered_file(out: Path, task: str | None) -> Path:
 def behaviour(policy: TensorDictModuleBase, spaces: Spaces) -> Tensor:
     """A policy's logits and sampled action on a few fixed frames, which are equal for equal policies."""
     with private_random_stream(0), torch.no_grad(), evaluating(policy), set_exploration_type(ExplorationType.RANDOM):
-        brightest = 2 ** (1 + torch.arange(_PROBES).view(-1, 1, 1, 1) % 8)  # Symbolic frames are dark.
-        pixels = (torch.randint(256, (_PROBES, *spaces.frame)) % brightest).byte()
-        played = policy(TensorDict(pixels=pixels.to(device_of(policy)), batch_size=[_PROBES]))
+        pixels = _probes(spaces.frame).to(device_of(policy), copy=True)
+        played = policy(TensorDict(pixels=pixels, batch_size=[_PROBES]))
     return torch.cat([played[key].view(_PROBES, -1).float().cpu() for key in ("logits", "action") if key in played], 1)
+
+
+@lru_cache(1)
+def _probes(frame: tuple[int, ...]) -> Tensor:
+    """Files hold logits on these frames, so they must never change."""
+    brightest = 2 ** (1 + torch.arange(_PROBES).view(-1, 1, 1, 1) % 8)  # Symbolic frames are dark.
+    return (torch.randint(256, (_PROBES, *frame), generator=torch.Generator().manual_seed(0)) % brightest).byte()
 
 
 def save_policy(policy: Agent | TensorDictModuleBase, agent: Agent, path: Path) -> None:
