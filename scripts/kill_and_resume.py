@@ -28,6 +28,7 @@ from fmal_torchrl.methods.names import METHODS
 from fmal_torchrl.results.results import Results
 
 OPTIONS = ["preset=smoke", "threads=1", "checkpoint_minutes=0.003", "eval.episodes=2", "analysis.states=0"]
+OPTIONS += ["episode_limit=100", "memory.episodes=4"]
 # Each phase, what the terminal shows when it begins, and the longest wait in seconds from then to the kill.
 PHASES = {
     "start": ("", 1.0),
@@ -74,7 +75,7 @@ def kill_in(phase: str, out: Path, method: str, rng: random.Random) -> bool:
                 break
         except FileNotFoundError:  # The checkpoint was complete before it could be looked at.
             pass
-        time.sleep(0.005)
+        time.sleep(max(0.005, longest_wait / 10))
     process.join(rng.uniform(0, longest_wait))
     process.kill()
     process.join()

@@ -1,9 +1,10 @@
+import gc
 import os
 
 import pytest
 import torch
 from PIL import Image
-from torchrl.envs import StepCounter
+from sqlalchemy import Pool, event
 
 from fmal_torchrl.envs.games import Games
 from fmal_torchrl.envs.procgen.engines import ENGINES
@@ -18,6 +19,20 @@ QUICK_FOLDERS = {"core", "fitting", "memory", "models"}
 def pytest_collection_modifyitems(items):
     """Workers take whole files, so with quick ones at the end they finish together."""
     items.sort(key=lambda item: item.path.parent.name in QUICK_FOLDERS)
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise walk every imported module again and again."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
+@event.listens_for(Pool, "connect")
+def sqlite_does_not_wait_for_the_disk(connection, _):
+    connection.execute("PRAGMA synchronous=OFF")
 
 
 @pytest.fixture(autouse=True)
@@ -67,19 +82,22 @@ def store(shared_store, monkeypatch):
     return Store("fmal").client
 
 
-class ShortAndScored(StepCounter):
-    def _step(self, tensordict, next_tensordict):
-        next_tensordict["reward"] += tensordict["action"][:, None] + next_tensordict["level"][:, None] % 7
-        return super()._step(tensordict, next_tensordict)
-
-
 @pytest.fixture
 def short_episodes(monkeypatch):
     """Cuts the episodes of recording and evaluation short. Each action adds to the return, so that policies differ."""
     make = Games.make_for_episodes
 
     def shortened(games, task, purpose, episodes):
-        return make(games, task, purpose, episodes).append_transform(ShortAndScored(3 if "evaluate" in purpose else 8))
+        env = make(games, task, purpose, episodes)
+        batch, step = env.games, env.games.step
+
+        def scored_step(ids, actions):
+            reward, truncated = step(ids, actions)
+            reward[ids] += actions[ids] + batch.levels[ids] % 7
+            return reward, truncated
+
+        batch.step, batch.limit = scored_step, (3 if "evaluate" in purpose else 8, lambda _: None)
+        return env
 
     monkeypatch.setattr(Games, "make_for_episodes", shortened)
 

@@ -26,6 +26,7 @@ QUICK = [
     "analysis.clip_steps=0",
 ]
 BRIEF = ["ppo.num_envs=4", "ppo.rollout_steps=8", "steps_per_task=32", "memory.episodes=4", "adapt.batch_size=8"]
+ONE_TASK = [*BRIEF, "method=finetune", "tasks=starpilot", "steps_per_task=128"]  # Four updates.
 
 
 def load_config(words=()):

@@ -35,6 +35,7 @@ class A(Method):
 """
 
 
+@pytest.mark.usefixtures("no_picture")
 def test_python_off_the_main_thread_gives_the_commands_run_and_leaves_torch_as_it_was(tmp_path):
     main([*QUICK, *TOY, "ppo.lr=0.002", f"out={tmp_path / 'shell'}"])
     steps, stream, threads = [], torch.get_rng_state(), torch.get_num_threads()
@@ -89,6 +90,7 @@ def test_mistakes_stop_before_anything_is_written(tmp_path, options, error, mess
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.usefixtures("no_picture")
 def test_edited_code_never_gets_the_old_result_and_spelling_does_not_matter(
     tmp_path, monkeypatch, capsys, shared_store
 ):
@@ -110,6 +112,7 @@ def test_edited_code_never_gets_the_old_result_and_spelling_does_not_matter(
     assert len(re.findall(r"\nA \(.*code.m.py:A=", capsys.readouterr().out)) == 4
 
 
+@pytest.mark.usefixtures("no_picture")
 def test_a_game_that_draws_on_global_generators_and_fills_a_cache_repeats(tmp_path):
     cache = []
 
@@ -134,6 +137,7 @@ def test_openmp_is_set_before_torch_loads():
     assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
 
 
+@pytest.mark.usefixtures("no_picture")
 def test_a_stored_run_opens_only_with_the_code_that_the_user_names(tmp_path, capsys):
     (code := tmp_path / "mine.py").write_text(GAMES.read_text())
     out = tmp_path / "run"
@@ -173,6 +177,7 @@ def test_unlike_games_share_one_network_and_every_figure_is_drawn(tmp_path, caps
     assert "Episodes were cut" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("no_picture")
 def test_an_endless_game_is_cut_counted_and_warned_of(tmp_path, capsys):
     results = recipe.train(**OPTIONS | {"tasks": [{"game": Clock, "length": 0}], "episode_limit": 7, "out": tmp_path})
     assert results.evaluations[-1].train == [7]
@@ -180,6 +185,7 @@ def test_an_endless_game_is_cut_counted_and_warned_of(tmp_path, capsys):
     assert "to record Clock, episodes are cut at episode_limit=7" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("no_picture")
 def test_a_longer_run_needs_room_for_its_actions(tmp_path):
     two = [Cue, {"game": Cue, "actions": 5}]
     for actions in (0, 5):
@@ -190,6 +196,7 @@ def test_a_longer_run_needs_room_for_its_actions(tmp_path):
     assert longer.deliveries == recipe.train(**OPTIONS | {"tasks": two, "out": tmp_path / "whole"}).deliveries
 
 
+@pytest.mark.usefixtures("no_picture")
 def test_the_walk_through_is_the_recipe_and_its_method_trains(tmp_path):
     script = Path(__file__).parents[1] / "recipes/walk_through.py"
     manual = (Path(__file__).parents[1] / "docs/walk_through.md").read_text()

@@ -12,7 +12,7 @@ from torchrl.objectives import ClipPPOLoss
 from toys import ClockEnv, convnet, make_actor, make_critic, random_states
 
 import fmal_torchrl
-from fmal_torchrl import ProgressiveNetwork, TaskMemory
+from fmal_torchrl import ProgressiveNetwork, TaskMemory, envs
 
 ROOT = Path(__file__).parents[1]
 
@@ -52,17 +52,24 @@ def test_the_readmes_lines_add_fmal_to_a_ppo_script(monkeypatch):
                 parameter.data -= 0.01 * parameter.grad
         fam_losses.append(terms["loss_fam"].item())
 
-    envs = {"first": ClockEnv([40] * 64), "second": ClockEnv([50] * 64)}
-    script = {"actor": actor, "loss": ClipPPOLoss(actor, make_critic()), "envs": envs, "train": train}
+    games = {"first": ClockEnv([40] * 64), "second": ClockEnv([50] * 64)}
+    script = {"actor": actor, "loss": ClipPPOLoss(actor, make_critic()), "envs": games, "train": train}
     exec(code, script)
     assert fam_losses[0] == 0 < fam_losses[1]
     assert script["memory"].tasks == ["first", "second"]
     assert script["policy"] is not actor
 
 
+def cut_short(env):
+    env.games.limit = 20, lambda _: None
+    return env
+
+
 def test_compose_loss(printed_by, monkeypatch):
     monkeypatch.setattr(TaskMemory, "record", partialmethod(TaskMemory.record, episodes=8))
     monkeypatch.setattr(fmal_torchrl, "TaskMemory", lambda per_task: TaskMemory(per_task // 16))
+    make = envs.make_procgen
+    monkeypatch.setattr(envs, "make_procgen", lambda *game, **options: cut_short(make(*game, **options)))
     output = printed_by(
         "recipes/compose_loss.py --steps-per-task=512 --num-envs=8 --adapt-steps=20 --games starpilot bossfight"
     )

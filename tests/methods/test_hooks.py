@@ -19,7 +19,7 @@ from fmal_torchrl.config.reading import read_words
 from fmal_torchrl.methods import Method, option
 from fmal_torchrl.training.checkpoints import Checkpoints
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = pytest.mark.usefixtures("store", "no_picture")
 
 
 def train(out, method, **options):

@@ -74,7 +74,8 @@ def test_it_keeps_more_than_fine_tuning(tmp_path, method, forgotten):
 def test_it_resumes_with_all_its_state_and_extends(tmp_path, method):
     words = [
         f"method={method}",
-        "steps_per_task=1024",
+        "steps_per_task=256",
+        "ppo.rollout_steps=8",
         "packnet.room_for=3",
         *["memory.budget=6kB"] * ("gem" in method),
     ]
@@ -86,7 +87,7 @@ def test_it_resumes_with_all_its_state_and_extends(tmp_path, method):
     with pytest.raises(KeyboardInterrupt):
         learn(longer, stopped := Updates(lambda _, updates: updates == 1))
     resumed = experiment(tmp_path / "three", *THREE, *words)
-    assert (resumed.state.step, stopped[0]["train/task"]) == (2560, 2)
+    assert (resumed.state.step, stopped[0]["train/task"]) == (640, 2)
     assert comparable(resumed.state.state_dict()) == comparable(longer.state.state_dict())
     results = learn(resumed).results
     assert weights(tmp_path / "three/stages/2.safetensors").equal(weights(tmp_path / "whole/stages/2.safetensors"))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from quick import BRIEF, QUICK, load_config, train, weights
+from quick import BRIEF, ONE_TASK, QUICK, load_config, train, weights
 
 from fmal_torchrl import TaskMemory
 from fmal_torchrl.analysis import run_analysis
@@ -29,7 +29,6 @@ from fmal_torchrl.training import hardware, ppo
 from fmal_torchrl.training.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.usefixtures("store", "short_episodes", "no_picture")
-ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
 
 
 def contents(out):
@@ -59,11 +58,11 @@ def test_a_signal_saves_first_and_the_same_mlflow_run_goes_on(tmp_path, store, n
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
         in_update(patch, 10, lambda _: signal.raise_signal(number))
         train(tmp_path, *ONE_TASK)
-    assert logged_run(store, tmp_path) == ("KILLED", [512, 1024])
+    assert logged_run(store, tmp_path) == ("KILLED", [32, 64])
     monkeypatch.chdir(tmp_path)  # Where the default store would be another.
     train(tmp_path, *ONE_TASK, "device=cpu", "tasks=[StarPilot]")
-    assert "at step 1,024" in capsys.readouterr().err
-    assert logged_run(store, tmp_path) == ("FINISHED", [512, 1024, 1536, 2048])
+    assert "at step 64" in capsys.readouterr().err
+    assert logged_run(store, tmp_path) == ("FINISHED", [32, 64, 96, 128])
 
 
 def test_a_damaged_checkpoint_costs_steps_but_repeats_no_point(tmp_path, store, capsys):
@@ -76,8 +75,8 @@ def test_a_damaged_checkpoint_costs_steps_but_repeats_no_point(tmp_path, store, 
     train(tmp_path, *ONE_TASK)
     said = capsys.readouterr().err
     assert "Falling back" in said
-    assert "at step 1,024" in said
-    assert logged_run(store, tmp_path) == ("FINISHED", [512, 1024, 1536, 2048])
+    assert "at step 64" in said
+    assert logged_run(store, tmp_path) == ("FINISHED", [32, 64, 96, 128])
 
 
 def test_a_finished_run_is_left_alone(tmp_path, capsys):
@@ -203,7 +202,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, store):
     (tmp_path / "out").mkdir()
 
     def fill_disk(self, step, metrics):
-        if step == 1536:
+        if step == 96:
             newest = max((tmp_path / "out/checkpoints").iterdir())
             newest.with_name(f"{int(newest.stem) + 1:06}.safetensors.partial").symlink_to("/dev/full")
 
@@ -213,32 +212,31 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, store):
     ):
         patch.setattr(Progress, "on_update", fill_disk)
         train(tmp_path / "out", *ONE_TASK, "checkpoint_minutes=0")
-    assert Checkpoints(tmp_path / "out").load()["step"] == 1024
+    assert Checkpoints(tmp_path / "out").load()["step"] == 64
     train(tmp_path / "out", *ONE_TASK)
-    assert logged_run(store, tmp_path / "out") == ("FINISHED", [512, 1024, 1536, 2048])
+    assert logged_run(store, tmp_path / "out") == ("FINISHED", [32, 64, 96, 128])
 
 
 def test_a_non_finite_loss_reaches_no_checkpoint(tmp_path, store, monkeypatch):
     in_update(monkeypatch, 6, lambda terms: terms | {"loss_critic": torch.tensor(torch.inf)})
     with pytest.raises(SystemExit, match="not finite in loss_critic"):
         train(tmp_path, *ONE_TASK, "checkpoint_minutes=0")
-    assert Checkpoints(tmp_path).load()["step"] == 512
-    assert logged_run(store, tmp_path) == ("FAILED", [512])
+    assert Checkpoints(tmp_path).load()["step"] == 32
+    assert logged_run(store, tmp_path) == ("FAILED", [32])
 
 
 def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, store):
-    tasks = "tasks=[starpilot,bossfight,bigfish]"
-    whole = train(tmp_path / "whole", tasks)
-    train(tmp_path / "sweep/one", "method=finetune", "tasks=starpilot")
-    train(
-        tmp_path / "sweep/two", "method=fmal", "tasks=[starpilot,bossfight]", f"continue_from={tmp_path / 'sweep/one'}"
-    )  # One task serves any method.
+    two, tasks = "tasks=[starpilot,bossfight]", "tasks=[starpilot,bossfight,bigfish]"
+    whole = train(tmp_path / "whole", *BRIEF, tasks)
+    train(tmp_path / "sweep/one", *BRIEF, "method=finetune", "tasks=starpilot")
+    # One task serves any method.
+    train(tmp_path / "sweep/two", *BRIEF, "method=fmal", f"continue_from={tmp_path / 'sweep/one'}", two)
     before = contents(tmp_path / "sweep")
-    extended = train(tmp_path / "three", tasks, f"continue_from={tmp_path / 'sweep'}")
+    extended = train(tmp_path / "three", *BRIEF, tasks, f"continue_from={tmp_path / 'sweep'}")
     assert contents(tmp_path / "sweep") == before
     assert all(extended[key] == whole[key] for key in ("evaluations", "deliveries", "memory_bytes"))
     assert weights(tmp_path / "three/policy.safetensors").equal(weights(tmp_path / "whole/policy.safetensors"))
-    assert logged_run(store, tmp_path / "three") == ("FINISHED", [512, 1024, 1536])
+    assert logged_run(store, tmp_path / "three") == ("FINISHED", [32, 64, 96])
     times = [
         json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[line])["time"]
         for name, line in [("sweep/one", 1), ("three", 0)]
@@ -250,7 +248,7 @@ def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, 
         ("tasks=[bossfight,starpilot,maze]", "must begin"),
     ]:
         with pytest.raises(SystemExit, match=f"Cannot continue.*{message}"):
-            train(tmp_path / "refused", tasks, word, f"continue_from={tmp_path / 'sweep/two'}")
+            train(tmp_path / "refused", *BRIEF, tasks, word, f"continue_from={tmp_path / 'sweep/two'}")
     assert not (tmp_path / "refused").exists()
 
 

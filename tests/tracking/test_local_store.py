@@ -5,12 +5,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from quick import train
+from quick import ONE_TASK, train
 
 from fmal_torchrl.cli import report
 from fmal_torchrl.tracking.store import Store
 
-ONE_TASK = ["method=finetune", "tasks=starpilot"]
 pytestmark = pytest.mark.usefixtures("short_episodes", "no_picture")
 
 

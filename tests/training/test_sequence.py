@@ -90,9 +90,9 @@ def test_within_a_task_adam_and_the_reward_scale_go_on(tmp_path, monkeypatch):
 
 
 def test_a_compiled_run_learns_what_an_eager_one_does(tmp_path, short_episodes):
-    _, expected = run(tmp_path / "eager", "precision=float32")
+    _, expected = run(tmp_path / "eager", *BRIEF, "precision=float32")
     with torch.compiler.set_stance(force_backend=(backend := CompileCounterWithBackend("aot_eager"))):
-        _, updates = run(tmp_path / "compiled", "precision=float32", "compile=default")
+        _, updates = run(tmp_path / "compiled", *BRIEF, "precision=float32", "compile=default")
     assert backend.frame_count == 2  # One graph a task.
     for name in ("loss_fam", "loss_critic", "grad_norm"):
         assert updates[-1][f"train/{name}"] == pytest.approx(expected[-1][f"train/{name}"], rel=1e-3)
