@@ -51,7 +51,7 @@ class RunState:
 
     def save(self, *, now: bool) -> None:
         parameters = {*self.agent.parameters(), *self.method.evaluated().parameters()}
-        if not torch.stack([parameter.detach().sum() for parameter in parameters]).isfinite().all():
+        if not torch.stack([parameter.isfinite().all() for parameter in parameters]).all():
             raise FloatingPointError("Training diverged: the weights are not finite.")
         with self.doing("checkpoints"):
             self.checkpoints.offer(self.state_dict(), now=now)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from quick import BRIEF, ONE_TASK, QUICK, load_config, train, weights
+from quick import BRIEF, ONE_TASK, QUICK, experiment, load_config, train, weights
 
 from fmal_torchrl import TaskMemory
 from fmal_torchrl.analysis import run_analysis
@@ -37,8 +37,8 @@ def contents(out):
 
 def logged_run(store, out):
     key = json.loads((out / "tracking.json").read_text())["key"]
-    experiment = store.get_experiment_by_name("fmal").experiment_id
-    (run,) = store.search_runs([experiment], f"tags.`fmal.key` = '{key}'")
+    experiment_id = store.get_experiment_by_name("fmal").experiment_id
+    (run,) = store.search_runs([experiment_id], f"tags.`fmal.key` = '{key}'")
     return run.info.status, [point.step for point in store.get_metric_history(run.info.run_id, "train/task")]
 
 
@@ -223,6 +223,15 @@ def test_a_non_finite_loss_reaches_no_checkpoint(tmp_path, store, monkeypatch):
         train(tmp_path, *ONE_TASK, "checkpoint_minutes=0")
     assert Checkpoints(tmp_path).load()["step"] == 32
     assert logged_run(store, tmp_path) == ("FAILED", [32])
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_non_finite_weight_reaches_no_checkpoint(tmp_path, value):
+    state = experiment(tmp_path, *ONE_TASK).state
+    state.agent.hidden.weight.data[3, 5] = value
+    with pytest.raises(FloatingPointError, match="weights are not finite"):
+        state.save(now=True)
+    assert not state.checkpoints.exist
 
 
 def test_an_extended_run_equals_one_that_had_all_tasks_from_the_start(tmp_path, store):
