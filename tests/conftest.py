@@ -30,14 +30,12 @@ def pytest_sessionfinish():
     gc.unfreeze()
 
 
-@event.listens_for(Pool, "connect")
-def sqlite_does_not_wait_for_the_disk(connection, _):
-    connection.execute("PRAGMA synchronous=OFF")
-
-
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
+    event.listen(Pool, "connect", unsynced := lambda connection, _: connection.execute("PRAGMA synchronous=OFF"))
+    yield
+    event.remove(Pool, "connect", unsynced)
 
 
 @pytest.fixture(params=ENGINES)
