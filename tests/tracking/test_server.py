@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from mlflow import MlflowClient
-from quick import ONE_TASK, train
+from quick import train
 
 from fmal_torchrl.cli import report
 from fmal_torchrl.config.schema import RunConfig
@@ -19,6 +19,8 @@ from fmal_torchrl.tracking import mlflow_run, store
 from fmal_torchrl.tracking.credentials import public_part, without_secrets
 from fmal_torchrl.tracking.terminal import Progress
 
+# Long enough for an outage to span several writes.
+ONE_TASK = ["method=finetune", "tasks=starpilot", "steps_per_task=2048"]
 PASSWORD = "hunter2-and-longer"
 
 pytestmark = pytest.mark.usefixtures("short_episodes", "no_picture")
@@ -100,8 +102,8 @@ def logged(server, results):
 @pytest.mark.parametrize("hangs", [False, True])
 def test_training_goes_on_while_the_server_is_down(server, relay, tmp_path, monkeypatch, capfd, hangs):
     relay.hangs = hangs  # It comes back only if training goes on.
-    monkeypatch.setattr(Progress, "on_update", lambda _, step, metrics: setattr(relay, "up", step == 128))
-    assert logged(server, train(tmp_path, *ONE_TASK)) == ("FINISHED", [32, 64, 96, 128])
+    monkeypatch.setattr(Progress, "on_update", lambda _, step, metrics: setattr(relay, "up", step == 2048))
+    assert logged(server, train(tmp_path, *ONE_TASK)) == ("FINISHED", [512, 1024, 1536, 2048])
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"hunter2" not in written + "".join(capfd.readouterr()).encode()
 
@@ -114,7 +116,7 @@ def test_what_the_server_missed_to_the_end_reaches_it_on_a_repeat(server, relay,
     assert logged(server, results)[0] == "RUNNING"
     relay.up = True
     assert train(tmp_path, *ONE_TASK) == results
-    assert logged(server, results) == ("FINISHED", [32, 64, 96, 128])
+    assert logged(server, results) == ("FINISHED", [512, 1024, 1536, 2048])
 
 
 def test_a_failed_upload_leaves_the_run_unfinished_and_fails_it_in_a_sweep(server, relay, tmp_path):
