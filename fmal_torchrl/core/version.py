@@ -1,3 +1,3 @@
 """The release. An editable install keeps in its metadata the one that it was installed at."""
 
-VERSION = "0.8.0"
+VERSION = "0.9.0"

@@ -23,12 +23,17 @@ class OldStates:
         return self._of(even_tasks(self._sizes, count, self._exclude))
 
     def collages(self, count: int) -> TensorDictBase:
-        """Rows whose images have a patch from another row of their task, and are shifted. They have no logits."""
+        """Each is of two rows of one task, and has no logits."""
         tasks = even_tasks(self._sizes, count, self._exclude)
-        return self._of(tasks).exclude("logits").apply(_collage, self._of(tasks))
+        return collages_of(self._of(tasks).exclude("logits"), self._of(tasks))
 
     def _of(self, tasks: Tensor) -> TensorDictBase:
         return take_rows(self._rows, rows_within(self._sizes, tasks))
+
+
+def collages_of(states: TensorDictBase, others: TensorDictBase) -> TensorDictBase:
+    """``states``, whose images are given a patch of the others' and are shifted, in place."""
+    return states.apply(_collage, others)
 
 
 def _collage(images: Tensor, others: Tensor) -> Tensor:

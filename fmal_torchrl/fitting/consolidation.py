@@ -1,27 +1,22 @@
 """Merging the learner of a new task into the policy of the old ones: the last step of ``fmal_plus``."""
 
 import math
-from collections.abc import Callable
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from fmal_torchrl.core.checks import real_number, whole_number
-from fmal_torchrl.core.frames import SCALE_KEY, channels_last, pack_frames, take_rows
-from fmal_torchrl.core.modules import copy_of, device_of, fixed_weights, plain_modes
+from fmal_torchrl.core.frames import channels_last, pack_frames
+from fmal_torchrl.core.modules import copy_of, device_of, plain_modes
 from fmal_torchrl.core.seeding import derive_seed, private_random_stream
 from fmal_torchrl.fitting.collages import OldStates
+from fmal_torchrl.fitting.merge_loss import MergeLoss
 from fmal_torchrl.fitting.minimising import minimise
 from fmal_torchrl.fitting.muon import MuonAndAdam
 from fmal_torchrl.memory.recording import draw_states
 from fmal_torchrl.memory.task_memory import TaskMemory, TaskName
-from fmal_torchrl.objectives.actor import actor_logits, find_logits_key
-from fmal_torchrl.objectives.attention import at_least_float32
-from fmal_torchrl.objectives.distillation import DistillationLoss
 
-_COLLAGE_SHARE = 0.75
 _DRAWN_AT_ONCE, _CHUNK = 8192, 256
 
 
@@ -38,6 +33,7 @@ def consolidate_policy(
     batch_size: int = 96,
     lr: float = 6e-3,
     weight_decay: float = 0.1,
+    hidden_weight: float = 1.0,
 ) -> TensorDictModuleBase:
     """A copy of ``previous`` that is fitted to play ``task`` as ``actor`` does, and the old tasks as before.
 
@@ -58,10 +54,12 @@ def consolidate_policy(
         batch_size: the number of states per step. Tasks share them equally, but ``task`` gets at least a third.
         lr: Muon's first learning rate, which falls to zero along a cosine. Adam's is a quarter of it.
         weight_decay: of the inner weights, as in AdamW.
+        hidden_weight: of the error in the last hidden layer, beside the KL divergence from each teacher.
     """
     states, episodes = whole_number("states", states), whole_number("episodes", episodes)
     steps, batch_size = whole_number("steps", steps), whole_number("batch_size", batch_size, low=2)
     lr, weight_decay = real_number("lr", lr), real_number("weight_decay", weight_decay)
+    hidden_weight = real_number("hidden_weight", hidden_weight)
     if previous is not None and not set(previous.parameters()).isdisjoint(actor.parameters()):
         raise ValueError("previous shares weights with the actor, and so has forgotten as much. Pass the last result.")
     if not memory.has_task_besides(task):
@@ -71,49 +69,22 @@ def consolidate_policy(
         new = _own_play(actor, env, states, episodes)
         with plain_modes(device_of(actor)):
             student = copy_of(actor if previous is None else previous)
-            loss = DistillationLoss(student, alpha=1)
-            draw = _batches(new, OldStates(memory, task), previous, batch_size)
-            optimizer = _optimizer(student, new["logits"].shape[-1], lr, weight_decay)
-            minimise(lambda: loss(draw())["loss_distill"], optimizer, steps, "Consolidation")
+            loss = MergeLoss(student, actor, new, previous, OldStates(memory, task), batch_size, hidden_weight)
+            minimise(loss, _optimizer(student, loss, lr, weight_decay), steps, "Consolidation")
     return student
 
 
 def _own_play(actor: TensorDictModuleBase, env: EnvBase, states: int, episodes: int) -> TensorDictBase:
-    """Labelled states, drawn a part at a time since a draw takes several times the room of its result."""
+    """The actor's inputs, drawn a part at a time since a draw takes several times the room of its result."""
     parts, draws = [], math.ceil(states / _DRAWN_AT_ONCE)
     for _ in range(draws):
         played = draw_states(actor, env, math.ceil(states / draws), math.ceil(episodes / draws))
-        with plain_modes(device_of(actor)):
-            parts += [_labelled(actor, pack_frames(chunk)) for chunk in played.split(_CHUNK)]
+        parts += [pack_frames(chunk) for chunk in played.select(*actor.in_keys).split(_CHUNK)]
     return TensorDict.cat(parts).apply(channels_last)
 
 
-def _optimizer(student: TensorDictModuleBase, actions: int, lr: float, weight_decay: float) -> MuonAndAdam:
+def _optimizer(student: TensorDictModuleBase, loss: MergeLoss, lr: float, weight_decay: float) -> MuonAndAdam:
     weights = [each for each in student.parameters() if each.requires_grad]
-    inner = [each for each in weights if each.ndim > 1 and len(each) != actions]
-    return MuonAndAdam(weights, inner, lr=lr / 4, muon_lr=lr, momentum=0.8, muon_decay=weight_decay)
-
-
-def _batches(
-    new: TensorDictBase, old: OldStates, previous: TensorDictModuleBase | None, batch_size: int
-) -> Callable[[], TensorDictBase]:
-    """A function that draws the states of one step, with their target logits."""
-    own = math.ceil(batch_size / min(old.tasks + 1, 3))
-    collages = 0 if previous is None else int(_COLLAGE_SHARE * (batch_size - own))
-
-    def draw() -> TensorDictBase:
-        # The stored logits are those of each task's own learner, and so carry no error of earlier merges.
-        parts = [take_rows(new, torch.randint(len(new), (own,))), old.plain(batch_size - own - collages)]
-        if previous is not None and collages:
-            parts.append(_labelled(previous, old.collages(collages)))
-        return TensorDict.cat([part.select(*new.keys(True, True)) for part in parts])
-
-    return draw
-
-
-def _labelled(teacher: TensorDictModuleBase, states: TensorDictBase) -> TensorDictBase:
-    """The teacher's inputs among ``states``, and its logits."""
-    inputs, key = states.select(*teacher.in_keys, SCALE_KEY, strict=False), find_logits_key(teacher)
-    with fixed_weights(device_of(teacher)):
-        logits = actor_logits(teacher, inputs, key)
-    return inputs.set("logits", at_least_float32(logits).cpu())
+    inner = [each for each in weights if each.ndim > 1 and len(each) != loss.actions]
+    fitted = [*weights, *loss.own_parameters]
+    return MuonAndAdam(fitted, inner, lr=lr / 4, muon_lr=lr, momentum=0.8, muon_decay=weight_decay)

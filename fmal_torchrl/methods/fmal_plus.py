@@ -34,6 +34,9 @@ class Consolidation(Method):
         ),
         "consolidate.lr": option(_DEFAULTS["lr"], "Muon's first rate, which falls to zero along a cosine.", high=1),
         "consolidate.weight_decay": option(_DEFAULTS["weight_decay"], "Decay of the weights that Muon steps."),
+        "consolidate.hidden_weight": option(
+            _DEFAULTS["hidden_weight"], "Weight of the error to each teacher's last hidden layer, beside the KL."
+        ),
     }
     stores_states = holds_policy = plain_first_task = True
     stores_maps = False

@@ -7,7 +7,7 @@ from typing import Any
 from fmal_torchrl.memory.task_memory import TaskMemory
 
 # Today's definition of each. Checkpoints and results did not record the first.
-DEFINITIONS = {"der": "2", "online_ewc": "2", "fmal_plus": "2"}
+DEFINITIONS = {"der": "2", "online_ewc": "2", "fmal_plus": "3"}
 
 
 def marks(method: str, definitions: Mapping[str, str]) -> dict[str, str]:
@@ -24,8 +24,12 @@ def outdated(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def has_old_merges(settings: Mapping[str, Any]) -> bool:
-    """Whether the first ``fmal_plus``, whose memory was smaller, has had a part in a run with these marks."""
     return "fmal_plus.definition" in outdated(settings)
+
+
+def had_smaller_memory(settings: Mapping[str, Any]) -> bool:
+    """Whether the first ``fmal_plus``, whose memory was smaller, has had a part in a run with these marks."""
+    return settings.get("fmal_plus.definition", "").startswith("1")
 
 
 def trained_on(definitions: Mapping[str, str], parts: Collection[str]) -> dict[str, str]:

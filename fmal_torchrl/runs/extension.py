@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sequence import plan_sequence
@@ -10,7 +11,7 @@ from fmal_torchrl.methods.budget import holds_policy
 from fmal_torchrl.methods.combination import overrides
 from fmal_torchrl.methods.names import FINISHING, can_record_anew, find_parts, is_built_in
 from fmal_torchrl.methods.own_options import deciding_settings
-from fmal_torchrl.methods.redefined import has_old_merges
+from fmal_torchrl.methods.redefined import had_smaller_memory, has_old_merges
 from fmal_torchrl.models.policy_file import boundary_file, stage_file
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import FREE_TO_CHANGE, differences, stored_config
@@ -37,7 +38,7 @@ def extend(source: Path, run: Experiment) -> None:
     delivers_anew = bool(differences(old, replace(run.config, edited_code="refuse"), _FREE))
     # Format 1 of the results has no deliveries, and what a method concluded with is in no checkpoint.
     lacks_last = not Results.load(source).deliveries and _must_conclude(old, run.config)
-    is_stale = delivers_anew or lacks_last or _ended_with_old_merges(source)
+    is_stale = delivers_anew or lacks_last or has_old_merges(_final_settings(source))
     records_anew = is_stale and bool(_without_effect_on_training(source, run.config))
     state.load_state_dict(stored, method=not records_anew)
     state.reopen()
@@ -79,14 +80,14 @@ def _without_effect_on_training(folder: Path, config: RunConfig) -> set[str]:
         each.consolidate.held_share if holds_policy(find_parts(each.method).values()) else None
         for each in (stored, config)
     }
-    same_room = len(held) == 1 and not _ended_with_old_merges(folder)
+    same_room = len(held) == 1 and not had_smaller_memory(_final_settings(folder))
     if old == new and (same_room or not new) and can_record_anew(config.method):
         return {"method", *METHOD_SECTIONS} - {key.partition(".")[0] for key in deciding_settings(config, new)}
     return set()
 
 
-def _ended_with_old_merges(folder: Path) -> bool:
-    return (folder / "results.json").exists() and has_old_merges(Results.load(folder).settings)
+def _final_settings(folder: Path) -> dict[str, Any]:
+    return Results.load(folder).settings if (folder / "results.json").exists() else {}
 
 
 def _must_conclude(stored: RunConfig, config: RunConfig) -> bool:

@@ -5,8 +5,9 @@ from typing import Any
 
 from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sections import MANY_TASKS
+from fmal_torchrl.methods.fmal_plus import Consolidation
 from fmal_torchrl.methods.names import can_record_anew, find_parts, is_built_in
-from fmal_torchrl.methods.redefined import has_old_merges, marks
+from fmal_torchrl.methods.redefined import had_smaller_memory, marks
 
 _OF_LATER_TASKS = (
     "fam",
@@ -23,7 +24,7 @@ _OF_LATER_TASKS = (
     "memory.batch_size",
 )
 # What these decided so far is delivered again.
-OF_DELIVERY = ("adapt", *(f"consolidate.{key}" for key in ("states", "steps", "batch_size", "lr", "weight_decay")))
+OF_DELIVERY = ("adapt", *(key for key in Consolidation.options if key != "consolidate.held_share"))
 
 
 def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig) -> set[str]:
@@ -36,7 +37,8 @@ def unused_so_far(state: Mapping[str, Any], stored: RunConfig, given: RunConfig)
     # Each merge starts from the one before, so all of them must be made again.
     can_merge_anew = remembered < 2 or can_record_anew(given.method)
     # Recording anew would hide that training has replayed the smaller memory of the first fmal_plus.
-    hides_history = step > task_steps and has_old_merges(marks(stored.method, state["method"].get("definitions", {})))
+    definitions = marks(stored.method, state["method"].get("definitions", {}))
+    hides_history = step > task_steps and had_smaller_memory(definitions)
     can_deliver_anew = remembered < len(given.tasks) * given.cycles and not hides_history
     rules = [
         (True, ("engine", "precision")),  # The run records these as a new setup.

@@ -70,7 +70,9 @@ def test_with_no_other_task_the_copy_is_unchanged():
     assert all(map(torch.equal, policy.parameters(), actor.parameters(), strict=True))
 
 
-@pytest.mark.parametrize("option", [{"steps": 0}, {"weight_decay": -1}, {"lr": -1}, {"states": 0.5}])
+@pytest.mark.parametrize(
+    "option", [{"steps": 0}, {"weight_decay": -1}, {"lr": -1}, {"states": 0.5}, {"hidden_weight": -1}]
+)
 def test_bad_arguments(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         consolidate_policy(make_actor(), TaskMemory(), ClockEnv([8]), "current", previous=None, **option)

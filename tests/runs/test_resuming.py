@@ -316,7 +316,7 @@ def test_a_stored_run_opens_and_resumes(tmp_path, store, capsys, version, packed
     resumed = Results.load(tmp_path / "stopped")
     assert resumed.of_kind("after_task")[0].train == stored["returns"][0]
     assert resumed.memory_bytes == stored["memory_bytes"] or packed
-    assert (resumed.over_budget, resumed.settings.get("fmal_plus.definition")) == (0, "1+2" if packed else None)
+    assert (resumed.over_budget, resumed.settings.get("fmal_plus.definition")) == (0, "1+3" if packed else None)
     whole, carried = (TaskMemory().load(tmp_path / name) for name in ("finished", "stopped"))
     first = slice(min(each.sizes["starpilot"] for each in (whole, carried)))
     assert (whole[first] == carried[first]).all()
