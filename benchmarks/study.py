@@ -20,6 +20,7 @@ from fmal_torchrl.config.schema import METHOD_SECTIONS, RunConfig
 from fmal_torchrl.config.sections import LaunchConfig
 from fmal_torchrl.config.syntax import written
 from fmal_torchrl.core.options import flatten, is_among
+from fmal_torchrl.methods.redefined import outdated
 from fmal_torchrl.results.results import Results
 from fmal_torchrl.runs.folder import differences
 from fmal_torchrl.runs.job import Job
@@ -49,15 +50,16 @@ def main() -> None:
             tried |= {*wanted}
     for title, table in report(results, args.figures).items():
         print(f"{title}\n\n{table.markdown()}".replace("\\_", "_"))
-    if unfinished := [run for run in tried if not run.stored(results).exists()]:
+    if unfinished := [run for run in tried if not is_stored(run, results)]:
         sys.exit(f"{len(unfinished)} runs did not finish. Repeat the command to retry them.")
 
 
 def is_stored(run: Run, results: Path) -> bool:
+    """A result from an earlier definition of its method is reported as that, until the run has been repeated."""
     if not (path := run.stored(results)).exists():
         return False
     require_as_planned(run, path)
-    return True
+    return not outdated(Results.load(path).settings)
 
 
 def require_as_planned(run: Run, path: Path) -> None:
@@ -96,7 +98,7 @@ def carry_out(wanted: Sequence[Run], results: Path, jobs: int) -> None:
 
 
 def keep_finished(wanted: Sequence[Run], results: Path) -> None:
-    for run in (run for run in wanted if run.part and not run.stored(results).exists()):
+    for run in (run for run in wanted if run.part and not is_stored(run, results)):
         if (path := folder(run, results) / "results.json").exists():
             require_as_planned(run, path)
             keep_result(path, run.stored(results))

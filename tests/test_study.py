@@ -6,12 +6,14 @@ import small_plan
 import study
 from quick import QUICK
 from study_runs import Run
+from study_scores import Scores
 
 from fmal_torchrl import recipe
 from fmal_torchrl.config.reading import build_config
 from fmal_torchrl.core.options import flatten
 from fmal_torchrl.envs.procgen.engines import SPACES
 from fmal_torchrl.methods.combination import Combination
+from fmal_torchrl.methods.redefined import DEFINITIONS
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.results.results import Evaluation, Results
 
@@ -28,7 +30,18 @@ def test_every_planned_method_fits_its_budget_and_matches_what_is_stored(name, n
     for run in {(run.protocol, run.method): run for run in reversed(runs)}.values():
         config = build_config(study.options(run))
         Combination(config, agent, len(config.tasks))
-        assert study.is_stored(run, results) == run.stored(results).exists()
+        study.is_stored(run, results)  # It exits if the options differ.
+
+
+def test_a_result_of_an_earlier_definition_is_labelled_and_run_again(tmp_path):
+    run = next(run for run in small_plan.ours() if run.method == "fmal_plus")
+    document = json.loads(run.stored(RESULTS).read_text())
+    run.stored(tmp_path).parent.mkdir(parents=True)
+    for mark, label in (("1", "fmal_plus (fmal_plus.definition=1)"), (DEFINITIONS["fmal_plus"], "fmal_plus")):
+        document["settings"]["fmal_plus.definition"] = mark
+        run.stored(tmp_path).write_text(json.dumps(document))
+        assert label in Scores([run], tmp_path, "train").rows
+        assert study.is_stored(run, tmp_path) == (label == "fmal_plus")
 
 
 def test_the_bench_reports_what_won_on_another_seed(tmp_path):
