@@ -1,8 +1,9 @@
 VERSION := $(strip $(shell cat .python-version))
 PYTHON ?= python$(VERSION)
+TESTS = not slow
 INSTALL = .venv/bin/python -m pip install -qq
 
-.PHONY: install install-openai demo test lint pytest lock
+.PHONY: install install-openai demo test test-all lint pytest lock
 
 install: .venv/.installed
 
@@ -13,13 +14,16 @@ demo: install
 
 test: lint pytest
 
+test-all: TESTS =
+test-all: test
+
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
 pytest: install
-	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 .venv/bin/pytest -m "$(TESTS)" --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # This replaces an environment of another Python, whose packages would not load.
 .venv/bin/python$(VERSION):

@@ -164,6 +164,7 @@ def test_a_stored_run_opens_only_with_the_code_that_the_user_names(tmp_path, cap
     assert [json.loads((tmp_path / "again.json").read_text())["tasks"][0]["mean"]] == results.evaluations[-1].train
 
 
+@pytest.mark.slow
 def test_unlike_games_share_one_network_and_every_figure_is_drawn(tmp_path, capsys):
     tasks = [functools.partial(Cue, actions=2, size=9), "envpool:minigrid-empty-5x5-v0", "starpilot"]
     options = {"tasks": tasks, "resize": "1x12x16", "episode_limit": 5, "analysis": {"states": 4, "clip_steps": 3}}

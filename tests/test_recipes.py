@@ -78,6 +78,7 @@ def test_compose_loss(printed_by, monkeypatch):
     assert output.count("before adaptation") == 2
 
 
+@pytest.mark.slow
 def test_custom_env_learns_and_keeps_both_tasks(printed_by):
     rows = re.findall(r"plain (\S+), reversed (\S+)", printed_by("recipes/custom_env.py"))
     first, second, adapted = (list(map(float, row)) for row in rows)

@@ -54,6 +54,7 @@ def test_results_and_terminal(run):
 
 # pytest keeps warnings from standard error, where a user would see these.
 @pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning", "error::FutureWarning")
+@pytest.mark.slow
 def test_openais_engine_runs_as_quietly(tmp_path, store, openai_engine, short_episodes, no_picture, capfd):
     assert train(tmp_path, "engine=openai")["setup"]["procgen"] == "0.10.7"
     assert noise(capfd.readouterr().err) == []

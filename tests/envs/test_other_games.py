@@ -38,6 +38,7 @@ def always(action, num_envs=1):
     return scripted(itertools.repeat(torch.full([num_envs], action)))
 
 
+@pytest.mark.slow
 def test_atari_learns_from_clipped_lives_and_scores_whole_raw_games():
     env = make_envpool("SpaceInvaders-v5", training=True)
     played = env.rollout(1000, always(1), break_when_any_done=False)[0]["next"]

@@ -26,7 +26,7 @@ def test_a_packed_network_acts_as_its_original_on_new_states(network):
     assert all(map(torch.equal, *(unpack_network(packed, each).parameters() for each in (actor, other)), strict=True))
 
 
-@pytest.mark.parametrize("network", ["small", "impala"])
+@pytest.mark.parametrize("network", ["small", pytest.param("impala", marks=pytest.mark.slow)])
 def test_a_smaller_network_is_rougher_and_one_too_small_is_dropped(network, short_episodes):
     actor = Agent(network, SPACES).actor()
     states = draw_states(actor, make_procgen("starpilot", num_envs=16), 128, 16)

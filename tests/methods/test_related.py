@@ -60,6 +60,7 @@ def forgotten(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", WORDS)
+@pytest.mark.slow
 def test_it_keeps_more_than_fine_tuning(tmp_path, method, forgotten):
     results = run(tmp_path, *LEARNING, f"method={method}", *WORDS[method])[0].results
     first, second = results.evaluations[-1].train

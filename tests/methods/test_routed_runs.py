@@ -37,6 +37,7 @@ def test_it_follows_a_finished_run_without_training(tmp_path):
 
 
 @pytest.mark.usefixtures("short_episodes")
+@pytest.mark.slow
 def test_old_deliveries_are_played_again_when_new_levels_change_the_unseen_ones(tmp_path):
     tasks = "starpilot,bossfight,{game:starpilot,start_level:5}"
     whole = train(tmp_path / "whole", *BRIEF, "method=experts", f"tasks=[{tasks}]")

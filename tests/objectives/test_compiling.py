@@ -41,9 +41,9 @@ def terms_and_gradients(loss, batch):
     "options",
     [
         {},
-        {"functional": True, "network": FunctionalNet(), "frame_bytes": 120},
-        {"kind": FeatureMatchingLoss},
-        {"kind": LogitMatchingLoss},
+        pytest.param({"functional": True, "network": FunctionalNet(), "frame_bytes": 120}, marks=pytest.mark.slow),
+        pytest.param({"kind": FeatureMatchingLoss}, marks=pytest.mark.slow),
+        pytest.param({"kind": LogitMatchingLoss}, marks=pytest.mark.slow),
     ],
     ids=["fam", "functional-compressed", "fm", "logits"],
 )
@@ -77,6 +77,7 @@ def test_a_copy_of_a_loss_compiled_in_place_trains_itself(batch):
     assert all(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.slow
 def test_one_compiled_loss_follows_a_long_sequence(batch):
     eager, backend = make_loss(tasks=()), CompileCounterWithBackend("aot_eager")
     loss = copy.deepcopy(eager)

@@ -50,6 +50,7 @@ def test_a_sweep_outlives_a_failed_run_and_repeats_only_that(tmp_path, monkeypat
     assert {file.path for file in client.list_artifacts(newest.info.run_id)} == {"index.html", "tables", "figures"}
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_complete_results():
     script = Path(__file__).parents[2] / "scripts/kill_and_resume.py"
     process = subprocess.run([sys.executable, script, "--kills=4", "--methods", "fmal"], capture_output=True, text=True)

@@ -16,7 +16,7 @@ def cues(count):
     return [*TOY, f"tasks=[{tasks}]", *sizes, "method=lm", "eval.episodes=6", "eval.periodic_episodes=2"]
 
 
-@pytest.mark.parametrize("words", [[], ["method=specialists"]])
+@pytest.mark.parametrize("words", [[], pytest.param(["method=specialists"], marks=pytest.mark.slow)])
 def test_with_many_tasks_fewer_episodes_are_played_and_the_metrics_stay(tmp_path, words):
     scores = {}
     for name, periodic in (("few", 2), ("all", 32)):

@@ -45,6 +45,7 @@ def test_fmal_plus_keeps_both_where_its_learner_forgets(tmp_path, held_share, ki
     assert 180_000 < state.results.memory_bytes <= 200_000
 
 
+@pytest.mark.slow
 def test_a_task_that_returns_gets_the_logits_of_its_newest_network(tmp_path):
     state, _ = run(tmp_path, *LEARNING, "steps_per_task=1024", "method=lm", "cycles=2", "memory.episodes=32")
     rows = state.method.memory[: state.method.memory.sizes[state.results.tasks[0]]]

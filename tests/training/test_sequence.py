@@ -89,6 +89,7 @@ def test_within_a_task_adam_and_the_reward_scale_go_on(tmp_path, monkeypatch):
     assert state["within_task"]["reward_moments"][0] == pytest.approx(1024, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_learns_what_an_eager_one_does(tmp_path, short_episodes):
     _, expected = run(tmp_path / "eager", *BRIEF, "precision=float32")
     with torch.compiler.set_stance(force_backend=(backend := CompileCounterWithBackend("aot_eager"))):
