@@ -19,7 +19,7 @@ from fmal_torchrl.runs.unused_options import unused_so_far
 from fmal_torchrl.tracking.mlflow_run import is_fully_logged
 from fmal_torchrl.training.checkpoints import Checkpoints
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # These say where and how a run is carried out, not what it is.
 _SETUP = {"device", "compile", "threads", "checkpoint_minutes"}
 FREE_TO_CHANGE = {"preset", "experiment", "analysis", *ONE_OFF, *_SETUP}
