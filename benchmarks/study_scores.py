@@ -7,7 +7,7 @@ import numpy as np
 from small_plan import ADAPTING, ROOMY
 from study_runs import KEPT_OUTPUTS, Run
 
-from fmal_torchrl.methods.redefined import outdated
+from fmal_torchrl.methods.redefined import labelled
 from fmal_torchrl.report.scores import METRICS, ByTask, peaks_by_task, returns_by_task, score, scores_by_task
 from fmal_torchrl.report.selection import TOLD, Found, Row, make_rows
 from fmal_torchrl.report.tables import Table
@@ -32,8 +32,7 @@ class Scores:
                 # The options of a last step do not describe the training before it.
                 spare = () if own else ("adapt.", *["memory."] * (row.method == "finetune"))
                 shown = (word for word in options if not word.startswith(spare))
-                earlier = (f"({key}={mark})" for key, mark in outdated(row.trials[0].settings).items())
-                label = " ".join([words.split()[0] if own else row.method, *shown, *earlier])
+                label = labelled(" ".join([words.split()[0] if own else row.method, *shown]), row.trials[0].settings)
                 row.label = label + TOLD * row.trials[0].results.told_task
                 self.rows.setdefault(label, row)
 

@@ -13,7 +13,7 @@ from fmal_torchrl.config.reading import build_config
 from fmal_torchrl.core.options import flatten
 from fmal_torchrl.envs.procgen.engines import SPACES
 from fmal_torchrl.methods.combination import Combination
-from fmal_torchrl.methods.redefined import DEFINITIONS
+from fmal_torchrl.methods.redefined import DEFINITIONS, outdated
 from fmal_torchrl.models.agent import Agent
 from fmal_torchrl.results.results import Evaluation, Results
 
@@ -30,7 +30,8 @@ def test_every_planned_method_fits_its_budget_and_matches_what_is_stored(name, n
     for run in {(run.protocol, run.method): run for run in reversed(runs)}.values():
         config = build_config(study.options(run))
         Combination(config, agent, len(config.tasks))
-        study.is_stored(run, results)  # It exits if the options differ.
+        is_current = (path := run.stored(results)).exists() and not outdated(Results.load(path).settings)
+        assert study.is_stored(run, results) == is_current
 
 
 def test_a_result_of_an_earlier_definition_is_labelled_and_run_again(tmp_path):

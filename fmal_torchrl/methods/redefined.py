@@ -23,6 +23,11 @@ def outdated(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: value for key, value in settings.items() if value != current.get(key, value)}
 
 
+def labelled(name: str, settings: Mapping[str, Any]) -> str:
+    """A method's name, with any marks of an earlier definition."""
+    return " ".join([name, *(f"({key}={mark})" for key, mark in outdated(settings).items())])
+
+
 def has_old_merges(settings: Mapping[str, Any]) -> bool:
     return "fmal_plus.definition" in outdated(settings)
 

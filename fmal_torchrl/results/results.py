@@ -12,7 +12,7 @@ from fmal_torchrl.core.files import DamagedFileError, read_json, write_json
 from fmal_torchrl.core.spaces import Spaces
 from fmal_torchrl.envs.procgen.engines import SPACES
 from fmal_torchrl.envs.tasks import Task, stored_task
-from fmal_torchrl.methods.redefined import marks, outdated
+from fmal_torchrl.methods.redefined import labelled, marks
 
 if TYPE_CHECKING:
     import pandas
@@ -169,7 +169,7 @@ def frame_of(runs: Sequence[Results], options: Sequence[str]) -> pandas.DataFram
     import pandas  # It is slow to load, and no command needs it.
 
     def rows(run: Results) -> Iterator[dict[str, Any]]:
-        method = " ".join([run.method, *(f"({key}={mark})" for key, mark in outdated(run.settings).items())])
+        method = labelled(run.method, run.settings)
         about = {"run": str(run.out), "method": method, "told_task": run.told_task, "seed": run.config["seed"]}
         about |= {key: _option(run.config, key) for key in options}
         for each in sorted([*run.evaluations[:-1], *run.deliveries, run.evaluations[-1]], key=lambda each: each.step):
